@@ -1,0 +1,1 @@
+"""Distances, likelihood and plots."""

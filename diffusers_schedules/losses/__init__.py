@@ -1,0 +1,1 @@
+"""Loss weights, noise-level sampling and the training objective."""

@@ -1,0 +1,1 @@
+"""The diffusers classes, config import and export, and sampling loops of our own."""

@@ -1,0 +1,100 @@
+"""A small pipeline for what diffusers' own cannot run: error control, NCSN++, and a class-conditional UNet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline, ImagePipelineOutput, UNet2DModel
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from diffusers_schedules.checks import check_choice, check_count
+from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.schedulers.sampling import DEFAULT_MAX_CALLS, sample
+from diffusers_schedules.solvers.error_control import Report
+
+
+@dataclass
+class LogSNRPipelineOutput(ImagePipelineOutput):
+    """The images, and a report of model calls, rejected steps and convergence."""
+
+    report: Report | None = None
+
+
+class LogSNRPipeline(DiffusionPipeline):
+    """Samples a `UNet2DModel` with a fixed number of steps or to a tolerance.
+
+    Args:
+        unet: The network. A class-conditional one has a last, extra embedding that means "no class".
+        scheduler: One of ours, or a stock one, which is imported.
+        class_names: The name of each class label.
+    """
+
+    model_cpu_offload_seq = "unet"
+
+    def __init__(self, unet: UNet2DModel, scheduler: Any, class_names: dict[str, int] | None = None) -> None:
+        super().__init__()
+        if not isinstance(scheduler, LogSNRScheduler):
+            scheduler = LogSNRScheduler.from_config(scheduler.config)
+        self.register_modules(unet=unet, scheduler=scheduler)
+        self.register_to_config(class_names=class_names)
+
+    def _labels(self, class_labels: Any, count: int) -> Tensor | None:
+        embeddings = self.unet.config.num_class_embeds
+        if not embeddings:
+            if class_labels is not None:
+                raise ValueError("This UNet has no classes; leave `class_labels` out.")
+            return None
+        if class_labels is None:
+            return torch.full((count,), embeddings - 1)
+        names, numbers = self.config.class_names or {}, []
+        for label in class_labels.tolist() if isinstance(class_labels, Tensor) else class_labels:
+            if isinstance(label, str):
+                check_choice("class", label, names)
+            numbers.append(names[label] if isinstance(label, str) else label)
+            check_count("class_labels", numbers[-1], 0, embeddings - 1)
+        return torch.tensor(numbers)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        batch_size: int = 1,
+        generator: torch.Generator | list[torch.Generator] | None = None,
+        num_inference_steps: int | None = None,
+        tolerance: float | None = None,
+        max_calls: int = DEFAULT_MAX_CALLS,
+        class_labels: list[int] | list[str] | Tensor | None = None,
+        guidance_scale: float = 2.0,
+        output_type: str = "pil",
+        return_dict: bool = True,
+    ) -> Any:
+        """`batch_size` images, or one for each of `class_labels`. `guidance_scale` 1 turns guidance off."""
+        unet, device = self.unet, self._execution_device
+        count = batch_size if class_labels is None else len(class_labels)
+        labels = self._labels(class_labels, count)
+        size = unet.config.sample_size
+        shape = (count, unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
+        noise = randn_tensor(shape, generator=generator, device=device, dtype=unet.dtype)
+
+        def model(state: Tensor, timesteps: Tensor) -> Tensor:
+            if labels is None or class_labels is None or guidance_scale == 1:
+                return unet(state, timesteps, None if labels is None else labels.to(device)).sample
+            both = torch.cat([labels, torch.full_like(labels, unet.config.num_class_embeds - 1)]).to(device)
+            wanted, neutral = unet(torch.cat([state, state]), timesteps.repeat(2), both).sample.chunk(2)
+            return neutral + guidance_scale * (wanted - neutral)
+
+        images, report = sample(
+            model,
+            self.scheduler,
+            noise,
+            num_inference_steps,
+            tolerance=tolerance,
+            max_calls=max_calls,
+            generator=generator,
+        )
+        self.maybe_free_model_hooks()
+        pixels = (images / 2 + 0.5).clamp(0, 1)
+        result: Any = pixels if output_type == "pt" else pixels.float().cpu().permute(0, 2, 3, 1).numpy()
+        if output_type == "pil":
+            result = self.numpy_to_pil(result)
+        return LogSNRPipelineOutput(result, report) if return_dict else (result,)

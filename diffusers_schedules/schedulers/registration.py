@@ -1,0 +1,15 @@
+"""The one place that touches diffusers' internals, so that its loader knows this package."""
+
+import diffusers
+from diffusers.pipelines import pipeline_loading_utils
+
+from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
+
+
+def register() -> None:
+    # With this, model_index.json names a scheduler as ["diffusers_schedules", class], and Hub ids load.
+    pipeline_loading_utils.LOADABLE_CLASSES["diffusers_schedules"] = {
+        "SchedulerMixin": ["save_pretrained", "from_pretrained"]
+    }
+    # `DiffusionPipeline.from_pretrained` looks pipeline classes up on the diffusers module alone.
+    diffusers.LogSNRPipeline = LogSNRPipeline

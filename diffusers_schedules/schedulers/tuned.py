@@ -1,0 +1,150 @@
+"""`TunedScheduler`: a sampler fitted to one model by `tune`."""
+
+import base64
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
+from diffusers_schedules.schedulers.run import Run
+from diffusers_schedules.solvers.spectrum import Spectrum
+
+
+def encode(values: Tensor) -> str:
+    """Little-endian float32 in base64: exact, and a quarter of the size of a JSON list."""
+    return base64.b64encode(values.detach().cpu().numpy().astype("<f4").tobytes()).decode()
+
+
+def decode(text: str) -> Tensor:
+    values = torch.from_numpy(np.frombuffer(base64.b64decode(text, validate=True), "<f4").astype(np.float32))
+    if not values.isfinite().all():
+        raise ValueError("it holds a non-finite number")
+    return values
+
+
+def term_counts(calls: int) -> list[int]:
+    """Each step combines the mean image, the initial noise and every denoised estimate so far."""
+    return [index + 3 for index in range(calls)]
+
+
+def request_of(sigmas: Numbers | None, mu: float | None) -> list[float]:
+    """What a flow pipeline asked for besides the step count. It changes with the image size."""
+    return [round(float(value), 5) for value in [*([] if sigmas is None else sigmas), *([] if mu is None else [mu])]]
+
+
+class FittedRun(Run):
+    """A first-order step, plus a fitted combination of everything seen so far, band by band."""
+
+    def fit_with(self, shape: tuple[int, ...], gains: list[Tensor], mean: Tensor | None) -> None:
+        self.shape, self.gains, self.mean = shape, gains, mean
+        self.move_to(self.device)
+
+    def move_to(self, device: torch.device) -> None:
+        self.spectrum = Spectrum(self.shape, device)
+        self.gains = [gains.to(device, non_blocking=True) for gains in self.gains]
+        self.mean_spectrum = self.spectrum.padded(self.mean)
+
+    def step(self, index: int, output: Tensor, sample: Tensor, generator: Any) -> Tensor:
+        if self.mean_spectrum.device != sample.device:
+            self.move_to(sample.device)
+        seen = self.history if index else (self.spectrum.forward(sample),)
+        terms = (*seen, self.spectrum.forward(self.denoised(index, output, sample)))
+        self.history = ()
+        result = super().step(index, output, sample.float(), generator)
+        self.history = terms if index + 1 < len(self.rows) else ()
+        return (result + self.spectrum.combine(self.gains[index], [self.mean_spectrum, *terms])).to(sample.dtype)
+
+
+class TunedScheduler(LogSNRScheduler):
+    """What `tune` returns. It saves, loads and pushes like any scheduler.
+
+    With a step count, sample shape or img2img strength that it was not fitted for, it is the untuned `LogSNRScheduler`.
+    """
+
+    own_defaults: ClassVar[dict[str, Any]] = {"tuned": None}
+
+    def _prepare(self, config: dict[str, Any]) -> None:
+        super()._prepare(config)
+        self._fits: dict[int, tuple[dict[str, Any], list[Tensor]]] = {}
+        if (tuned := config["tuned"]) is None:
+            return
+        try:
+            self._shape = tuple(tuned["shape"])
+            self._mean = decode(tuned["mean"]) if tuned["mean"] else None
+            for calls, fit in tuned["fits"].items():
+                counts = term_counts(int(calls))
+                if len(fit["log_snr"]) != int(calls):
+                    raise ValueError("a fit has the wrong number of levels")
+                self._fits[int(calls)] = fit, list(decode(fit["gains"]).view(sum(counts), -1).split(counts))
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"The config's `tuned` entry is damaged ({error!r}); restore it or tune again.") from None
+
+    @property
+    def report(self) -> dict[int, dict[str, float]]:
+        """For each step count, the RMSE "before" and "after" tuning, on noise that the fit never saw."""
+        return {int(calls): dict(errors) for calls, errors in (self.config["tuned"] or {}).get("report", {}).items()}
+
+    def set_timesteps(
+        self,
+        num_inference_steps: int | None = None,
+        device: torch.device | str | None = None,
+        timesteps: Numbers | None = None,
+        sigmas: Numbers | None = None,
+        mu: float | None = None,
+    ) -> None:
+        super().set_timesteps(num_inference_steps, device, timesteps, sigmas, mu)
+        fit, gains = self._fits.get(len(self._told), (None, []))
+        if fit is None or timesteps is not None or fit["request"] != request_of(sigmas, mu):
+            return
+        self._untuned = self._started(), self._told
+        self._plan(torch.tensor([self.span(mu).noisy, *fit["log_snr"][1:], math.inf], dtype=torch.float64), device)
+        self._run = FittedRun.first_order(self._started())
+        self._run.fit_with(self._shape, gains, self._mean)
+
+    def _fall_back(self, retime: bool) -> None:
+        """Hand over to the untuned solver; with `retime` on its own grid, written into the pipeline's `timesteps`."""
+        if retime:
+            self._run, self._told = self._untuned
+            with torch.inference_mode(self.timesteps.is_inference()):
+                self.timesteps.copy_(torch.tensor(self._told), non_blocking=True)
+        else:
+            self._run = self._untuned[0].on_levels(self._started().log_snr)
+        super()._restart(self.begin_index or 0)
+
+    def _restart(self, index: int) -> Run:
+        if index and isinstance(self._run, FittedRun):
+            self._fall_back(retime=False)
+        return super()._restart(index)
+
+    def set_begin_index(self, begin_index: int = 0) -> None:
+        """A later start is only noted: whether the grid may still change depends on what the pipeline does next."""
+        if begin_index and isinstance(self._run, FittedRun):
+            self.begin_index, self.step_index = begin_index, None
+        else:
+            super().set_begin_index(begin_index)
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
+        if isinstance(self._run, FittedRun) and self.begin_index and self.step_index is None:
+            # img2img is about to start part-way, and has told the model nothing yet.
+            self._fall_back(retime=True)
+            timesteps = self.timesteps[self.begin_index]
+        return super().add_noise(original_samples, noise, timesteps)
+
+    def _locate(self, timestep: Any, sample: Tensor) -> int:
+        if isinstance(self._run, FittedRun) and (sample.shape[1:] != self._shape or self.begin_index):
+            self._fall_back(retime=not torch.compiler.is_compiling() and self._view_index(timestep) == 0)
+        return super()._locate(timestep, sample)
+
+    def __repr__(self) -> str:
+        lines = [f"TunedScheduler for {self.prediction.prediction_type} on '{self.prediction.process}'"]
+        for calls, errors in sorted(self.report.items()):
+            line = f"  {calls} steps: held-out RMSE {errors['before']:.4f} untuned"
+            if calls in self._fits:
+                timesteps = self.clock.timesteps(self._fits[calls][0]["log_snr"]).tolist()
+                told = ", ".join(f"{timestep:.4g}" for timestep in timesteps)
+                line += f", {errors['after']:.4f} tuned; shape {self._shape}; timesteps {told}"
+            lines.append(line if calls in self._fits else line + ", which tuning did not beat")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Curves, processes and predictions: everything as a function of log-SNR."""

@@ -1,0 +1,132 @@
+"""What the network is fed and what it outputs. Both are linear in x₀ and ε, so every conversion is a 2×2 solve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from diffusers_schedules.checks import check_choice, check_number
+from diffusers_schedules.schedules.base import as_float64
+from diffusers_schedules.schedules.processes import PROCESSES, mix, per_sample, unit_alpha_sigma
+
+PREDICTION_TYPES = ("epsilon", "sample", "v_prediction", "flow_prediction", "edm", "negated_edm", "score")
+
+
+def call_model(model: Callable[..., Any], sample: Tensor, timesteps: Tensor, **conditioning: Any) -> Tensor:
+    """The tensor that a diffusers model, or a plain function, returns."""
+    output = model(sample, timesteps, **conditioning)
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def without_variance(output: Tensor, sample: Tensor) -> Tensor:
+    """A model with learned variance returns it in a second set of channels."""
+    doubled = sample.ndim > 1 and output.shape[1] == 2 * sample.shape[1]
+    return output[:, : sample.shape[1]] if doubled else output
+
+
+class Scales(NamedTuple):
+    """input = a·x₀ + b·ε and target = p·x₀ + q·ε."""
+
+    a: Tensor
+    b: Tensor
+    p: Tensor
+    q: Tensor
+
+    def x0(self) -> tuple[Tensor, Tensor]:
+        """The factors on the input and on the output that give x₀."""
+        determinant = self.a * self.q - self.b * self.p
+        return self.q / determinant, -self.b / determinant
+
+    def noise(self) -> tuple[Tensor, Tensor]:
+        """The factors on the input and on the output that give ε."""
+        determinant = self.a * self.q - self.b * self.p
+        return -self.p / determinant, self.a / determinant
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A prediction type on a process.
+
+    `sample` always means the network's input. For variance-exploding models that is x/√(σ² + σ_data²), except that
+    NCSN++ ("score") networks take x itself.
+    """
+
+    prediction_type: str = "epsilon"
+    process: str = "vp"
+    sigma_data: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_choice("`prediction_type`", self.prediction_type, PREDICTION_TYPES)
+        check_choice("`process`", self.process, PROCESSES)
+        check_number("sigma_data", self.sigma_data, above=0)
+
+    @property
+    def predicts_noise_only(self) -> bool:
+        """Such an output says nothing about x₀ at zero SNR."""
+        return self.prediction_type in ("epsilon", "score")
+
+    def _input(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        if self.process == "ve" and self.prediction_type != "score":
+            deviation = torch.hypot(sigma, self.sigma_data * alpha)
+            return alpha / deviation, sigma / deviation
+        return PROCESSES[self.process].rescale(alpha, sigma)
+
+    def _target(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        one = torch.ones_like(alpha)
+        match self.prediction_type:
+            case "epsilon":
+                return 0 * one, one
+            case "sample":
+                return one, 0 * one
+            case "v_prediction":
+                return -sigma, alpha
+            case "flow_prediction":
+                return -one, one
+            case "score":
+                return 0 * one, -1 / PROCESSES[self.process].rescale(alpha, sigma)[1]
+        deviation = torch.hypot(sigma, self.sigma_data * alpha) * (1 if self.prediction_type == "edm" else -1)
+        return sigma / self.sigma_data / deviation, -self.sigma_data * alpha / deviation
+
+    def input_scales(self, log_snr: Tensor) -> tuple[Tensor, Tensor]:
+        return self._input(*unit_alpha_sigma(log_snr))
+
+    def scales(self, log_snr: object) -> Scales:
+        unit = unit_alpha_sigma(as_float64(log_snr))
+        return Scales(*self._input(*unit), *self._target(*unit))
+
+    def error_ratio(self, log_snr: Tensor) -> Tensor:
+        """Squared error in x₀ for each unit of squared error in the output: the one rule behind every loss weight."""
+        return self.scales(log_snr).x0()[1].square()
+
+    def target(self, x0: Tensor, noise: Tensor, log_snr: object) -> Tensor:
+        """What the network should output."""
+        p, q = self._target(*unit_alpha_sigma(as_float64(log_snr)))
+        return mix(p, x0, q, noise)
+
+    def to_x0(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """The denoised estimate."""
+        on_sample, on_output = self.scales(log_snr).x0()
+        return mix(on_sample, sample, on_output, output)
+
+    def to_noise(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """The estimate of ε."""
+        on_sample, on_output = self.scales(log_snr).noise()
+        return mix(on_sample, sample, on_output, output)
+
+    def from_x0(self, x0: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """The output that stands for a denoised estimate."""
+        a, b, p, q = self.scales(log_snr)
+        return mix(q / b, sample, p - q * a / b, x0)
+
+    def to_score(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """∇ₓ ln p(x) = −ε/σ, for the process's own x."""
+        _, sigma = PROCESSES[self.process].alpha_sigma(log_snr)
+        return -self.to_noise(output, sample, log_snr) / per_sample(sigma, sample)
+
+    def from_score(self, score: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """The output that stands for a score."""
+        a, b, p, q = self.scales(log_snr)
+        _, sigma = PROCESSES[self.process].alpha_sigma(log_snr)
+        return mix(p / a, sample, (p * b / a - q) * sigma, score)

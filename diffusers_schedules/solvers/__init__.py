@@ -1,0 +1,1 @@
+"""Solver steps, sampling grids and error control. Nothing here sees a model."""

@@ -1,0 +1,100 @@
+"""Solvers that reuse earlier model calls."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from diffusers_schedules.checks import check_count, check_number
+from diffusers_schedules.schedules.predictions import Prediction
+from diffusers_schedules.solvers.plan import NOISE, Level, Solver, Step
+from diffusers_schedules.solvers.single_step import first_order_step
+
+QUADRATURE = np.polynomial.legendre.leggauss(12)
+
+
+@dataclass(frozen=True)
+class Adams(Solver):
+    """An Adams predictor-corrector on ε̂, integrated over σ/α, whose order follows the length of the steps.
+
+    ε̂ is extrapolated as a polynomial in 1/(1 + (σ/`pivot`)^`power`), which flattens at high noise as ε̂ itself does;
+    extrapolating x̂₀ would multiply the network's error by σ. The corrector revises each step with the next call, which
+    costs nothing and adds an order. Beyond the last two, calls count only within `memory` of the present in log-SNR,
+    because high orders blow up on long steps.
+    """
+
+    order: int = 3
+    corrector: bool = True
+    memory: float = 2.4
+    pivot: float = 1.0
+    power: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_count("order", self.order, 1, 4)
+        for name in ("memory", "pivot", "power"):
+            check_number(name, getattr(self, name), above=0)
+
+    def _integrals(self, sigmas: np.ndarray, newest: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Row i: the weights of `counts[i]` calls, from `newest[i]` backwards, in ∫ ε̂ dσ over step i."""
+        # The integrand is smooth in σ^¼, all the way to σ = 0.
+        low, high = sigmas[: len(newest), None] ** 0.25, sigmas[1 : len(newest) + 1, None] ** 0.25
+        roots = low + (high - low) * (QUADRATURE[0] + 1) / 2
+        measure = 2 * roots**3 * (high - low) * QUADRATURE[1]
+        points, nodes = (1 / (1 + (sigma / self.pivot) ** self.power) for sigma in (roots**4, sigmas))
+        weights = np.zeros((len(newest), self.order + 1))
+        for age in range(self.order):
+            basis = measure.copy()
+            for other in set(range(self.order)) - {age}:
+                rows = counts > max(age, other)
+                own, foreign = nodes[newest[rows] - age, None], nodes[newest[rows] - other, None]
+                basis[rows] *= (points[rows] - foreign) / (own - foreign)
+            weights[:, age] = basis.sum(1) * (counts > age)
+        return weights
+
+    def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
+        log_snr = np.array([level.log_snr for level in levels]).clip(min=-60)
+        sigmas, calls = np.exp(-log_snr / 2), np.arange(len(levels) - 1)
+        near = calls + 1 - np.searchsorted(log_snr, log_snr[:-1] - self.memory)
+        counts = np.minimum(np.maximum(near, 2), np.minimum(calls + 1, self.order))
+        counts[-1] = min(counts[-1], 2)
+        weights = self._integrals(sigmas, calls, counts)
+        if self.corrector:
+            revision = self._integrals(sigmas, calls[1:], np.minimum(near[1:], self.order))
+            revision[:, 1:] -= weights[:-1, :-1]
+            weights[1:] += revision * (near[1:, None] >= max(min(3, self.order), 2))
+        # At zero SNR ε̂ is the sample itself and says nothing of x₀, so the first step is taken from x̂₀ directly.
+        first = first_order_step(levels[0], levels[1])
+        later = zip(pairwise(levels[1:]), weights[1:, : 1 + np.flatnonzero([True, *weights.any(0)[1:]])[-1]])
+        return [
+            Step(NOISE, first.sample, [0.0], denoised=first.history[0]),
+            *(Step(NOISE, then.a / now.a, (then.a * row).tolist()) for (now, then), row in later),
+        ]
+
+
+@dataclass(frozen=True)
+class DPMSolver(Solver):
+    """DPM-Solver++ 2M (Lu 2022): x̂₀ is extrapolated linearly in log-SNR to the middle of the step."""
+
+    def _held(self, now: Level, then: Level) -> Step:
+        return first_order_step(now, then)
+
+    def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
+        steps, before = [], -math.inf
+        for now, then in pairwise(levels):
+            step = self._held(now, then)
+            if math.isfinite(before) and math.isfinite(then.log_snr):
+                reach = (then.log_snr - now.log_snr) / (now.log_snr - before) / 2
+                step = step._replace(history=[step.history[0] * (1 + reach), -step.history[0] * reach])
+            steps.append(step)
+            before = now.log_snr
+        return steps
+
+
+@dataclass(frozen=True)
+class SDEDPMSolver(DPMSolver):
+    """DPM-Solver++ 2M for the reverse SDE."""
+
+    def _held(self, now: Level, then: Level) -> Step:
+        return first_order_step(now, then, eta=1.0)

@@ -1,0 +1,1 @@
+"""The trainer: data, models, the loop and its checkpoints."""

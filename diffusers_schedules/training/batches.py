@@ -1,0 +1,144 @@
+"""Batches whose content follows from (seed, step, place in the global batch) alone.
+
+So a run gives the same result when it is resumed, or split over other numbers of processes and accumulation steps.
+"""
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusers_schedules.training.images import Record, decode, square
+from diffusers_schedules.training.sources import Source, Stream, pick
+
+NOISE_BLOCK = 64
+# Independent streams of randomness.
+ORDER, AUGMENTATION, LEVELS, NOISE, LATENTS, DROPOUT, HELD_OUT = range(7)
+
+
+def derived_seed(*key: int) -> int:
+    return int(np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)[0] >> 1)
+
+
+def noise_like(like: Tensor, first_place: int, *key: int) -> Tensor:
+    """Normal noise for the places from `first_place` on, drawn in fixed blocks so that any split sees the same."""
+    blocks = []
+    for block in range(first_place // NOISE_BLOCK, (first_place + len(like) - 1) // NOISE_BLOCK + 1):
+        generator = torch.Generator(like.device).manual_seed(derived_seed(*key, block))
+        blocks.append(torch.randn(NOISE_BLOCK, *like.shape[1:], generator=generator, device=like.device))
+    return torch.cat(blocks)[first_place % NOISE_BLOCK :][: len(like)]
+
+
+class Batch(NamedTuple):
+    """Part of a global batch. `chance` is a uniform number for each example, for dropping its condition."""
+
+    pixels: Tensor
+    labels: list[str | None]
+    captions: list[str | None]
+    chance: Tensor
+    first_place: int
+
+
+@dataclass
+class Batches:
+    """This process's share of each step."""
+
+    source: Source
+    seed: int
+    side: int
+    channels: int
+    center_crop: bool
+    random_flip: bool
+    size: int
+    accumulation: int = 1
+    rank: int = 0
+    processes: int = 1
+    held_out: Sequence[int] = ()
+    _order: tuple[int, np.ndarray] | None = field(default=None, init=False)
+
+    @property
+    def total(self) -> int:
+        return self.size * self.accumulation * self.processes
+
+    def _first_place(self, part: int) -> int:
+        return (part * self.processes + self.rank) * self.size
+
+    def collate(self, records: Sequence[Record], step: int, first_place: int) -> Batch:
+        draws = np.random.default_rng(derived_seed(self.seed, AUGMENTATION, step)).random((first_place + len(records), 3))
+        draws = draws[first_place:]
+        pixels = [
+            square(decode(record), self.side, self.channels, 0.5 if self.center_crop else at, self.random_flip and coin < 0.5)
+            for record, (at, coin, _) in zip(records, draws.tolist())
+        ]
+        labels, captions = [record.label for record in records], [record.caption for record in records]
+        return Batch(torch.from_numpy(np.stack(pixels)), labels, captions, torch.tensor(draws[:, 2]), first_place)
+
+    def _index_at(self, position: int, length: int) -> int:
+        """Epochs follow each other with no gap, so every batch is full and no example is dropped."""
+        epoch, offset = divmod(position, length - len(self.held_out))
+        if self._order is None or self._order[0] != epoch:
+            kept = np.delete(np.arange(length), list(self.held_out))
+            self._order = epoch, np.random.default_rng(derived_seed(self.seed, ORDER, epoch)).permutation(kept)
+        return int(self._order[1][offset])
+
+    def __getitem__(self, number: int) -> Batch | ValueError:
+        assert not isinstance(self.source, Stream)
+        step, part = divmod(number, self.accumulation)
+        start = step * self.total + self._first_place(part)
+        indices = [self._index_at(position, len(self.source)) for position in range(start, start + self.size)]
+        try:
+            return self.collate(pick(self.source, indices), step, self._first_place(part))
+        except ValueError as error:
+            # Raised in a worker, it would reach the user wrapped in a traceback.
+            return error
+
+    def _streamed(self, stream: Stream, first_step: int) -> Iterator[Batch]:
+        def endless(skip: int) -> Iterator[Record]:
+            length = 0
+            for epoch in count():
+                if 0 < length <= skip:
+                    skip -= length
+                    continue
+                for length, record in enumerate(stream.epoch(derived_seed(self.seed, ORDER, epoch) % 2**32), 1):
+                    if length > skip:
+                        yield record
+                skip = max(0, skip - length)
+
+        records = endless(first_step * self.total)
+        for step in count(first_step):
+            everyone = list(islice(records, self.total))
+            for place in map(self._first_place, range(self.accumulation)):
+                yield self.collate(everyone[place : place + self.size], step, place)
+
+    def iterate(self, first_step: int, last_step: int, workers: int = 0, pin_memory: bool = False) -> Iterator[Batch]:
+        if isinstance(self.source, Stream):
+            yield from self._streamed(self.source, first_step)
+            return
+        dataset: Any = self
+        for batch in torch.utils.data.DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=range(first_step * self.accumulation, last_step * self.accumulation),
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=pin_memory,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            generator=torch.Generator(),
+        ):
+            if isinstance(batch, ValueError):
+                raise batch
+            yield batch
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

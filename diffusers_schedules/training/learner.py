@@ -1,0 +1,153 @@
+"""The weights and everything that updates them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from diffusers.optimization import get_scheduler
+from diffusers.training_utils import EMAModel
+from torch import Tensor, nn
+
+from diffusers_schedules.losses.objective import DiffusionLoss
+from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
+from diffusers_schedules.training.optimizer import build_optimizer
+from diffusers_schedules.training.settings import TrainingSettings
+from diffusers_schedules.training.tasks import Task
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class _Step(nn.Module):
+    """The model and the objective in one module, so that one wrapper keeps both in step across processes."""
+
+    def __init__(self, model: nn.Module, objective: DiffusionLoss, compiled: bool, graphs: bool) -> None:
+        super().__init__()
+        self.model, self.objective = model, objective
+        mode = "reduce-overhead" if graphs else None
+        self.call = torch.compile(model.__call__, mode=mode, dynamic=False) if compiled else model.__call__
+
+    def forward(self, samples: Tensor, **arguments: Any) -> Tensor:
+        return self.objective(self.call, samples, **arguments)
+
+
+class Learner:
+    """Takes optimiser steps. Nothing in `update` waits for a GPU, except the loss scaler of fp16."""
+
+    def __init__(self, task: Task, objective: DiffusionLoss, settings: TrainingSettings, accelerator: Accelerator) -> None:
+        self.task, self.objective, self.settings, self.accelerator = task, objective, settings, accelerator
+        if settings.gradient_checkpointing:
+            task.model.enable_gradient_checkpointing()
+        if settings.enable_xformers_memory_efficient_attention:
+            task.model.enable_xformers_memory_efficient_attention()
+        task.to(accelerator.device, torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32)
+        objective.to(accelerator.device)
+        self.weights = [weight for weight in task.model.train().parameters() if weight.requires_grad]
+        optimizer = build_optimizer(task.model, objective, settings)
+        # Left out of `prepare`, which would step it once for each process.
+        self.lr_curve = get_scheduler(settings.lr_scheduler, optimizer, settings.lr_warmup_steps, settings.max_train_steps)
+        # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
+        graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
+        step = _Step(task.model, objective, bool(settings.compile), graphs)
+        self.module, self.optimizer = accelerator.prepare(step, optimizer)
+        self.ema = settings.use_ema and EMAModel(
+            self.weights,
+            decay=settings.ema_max_decay,
+            use_ema_warmup=True,
+            inv_gamma=settings.ema_inv_gamma,
+            power=settings.ema_power,
+            foreach=True,
+        )
+        self.step = 0
+
+    def _set_learning_rate(self) -> None:
+        """A function of the step alone, so a resumed or lengthened run has no stale state."""
+        # During warm-up, look one step ahead: diffusers' curves start at 0, which would waste the first update.
+        at = self.step + (self.step < (self.settings.lr_warmup_steps or 0))
+        for group, base, curve in zip(self.optimizer.param_groups, self.lr_curve.base_lrs, self.lr_curve.lr_lambdas):
+            group["lr"] = base * curve(at)
+
+    @property
+    def learning_rate(self) -> float:
+        return self.optimizer.param_groups[0]["lr"]
+
+    def update(self, batches: Iterator[Batch], total_batch: int) -> Tensor:
+        """One optimiser step. Returns this process's loss, still on its device."""
+        settings, accelerator, seed = self.settings, self.accelerator, self.settings.seed
+        parts = settings.gradient_accumulation_steps
+        levels = torch.Generator().manual_seed(derived_seed(seed, LEVELS, self.step))
+        quantiles = self.objective.noise_sampler.quantiles(total_batch, levels)
+        total = torch.zeros((), device=accelerator.device)
+        for part in range(parts):
+            batch, last = next(batches), part == parts - 1
+            place = batch.first_place
+            torch.manual_seed(derived_seed(seed, DROPOUT, self.step, place))
+            samples, conditioning = self.task.encode(
+                batch, settings.condition_dropout, lambda like, at=place: noise_like(like, at, seed, LATENTS, self.step)
+            )
+            with nullcontext() if last else accelerator.no_sync(self.module):
+                loss = self.module(
+                    samples,
+                    noise=noise_like(samples, place, seed, NOISE, self.step),
+                    quantiles=quantiles[place : place + len(samples)],
+                    last_of_step=last,
+                    **conditioning,
+                )
+                accelerator.backward(loss / parts)
+            total += loss.detach() / parts
+        accelerator.unscale_gradients()
+        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM)
+        self._set_learning_rate()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=True)
+        if self.ema:
+            self.ema.step(self.weights)
+        self.step += 1
+        return total
+
+    def is_finite(self) -> bool:
+        return bool(nn.utils.get_total_norm([*self.weights, *self.objective.parameters()]).isfinite())
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The model as users get it: with the averaged weights, in evaluation mode."""
+        if self.ema:
+            self.ema.store(self.weights)
+            self.ema.copy_to(self.weights)
+        self.task.model.eval()
+        try:
+            yield
+        finally:
+            self.task.model.train()
+            if self.ema:
+                self.ema.restore(self.weights)
+
+    def _named_weights(self) -> dict[str, Tensor]:
+        return {name: weight.data for name, weight in self.task.model.named_parameters() if weight.requires_grad}
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self.accelerator.scaler
+        return {
+            "step": self.step,
+            "weights": self._named_weights(),
+            "objective": self.objective.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "ema": self.ema and self.ema.state_dict(),
+            "scaler": scaler and scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        for name, weight in self._named_weights().items():
+            weight.copy_(state["weights"][name])
+        self.objective.load_state_dict(state["objective"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        # Fused optimisers need their state laid out as the weights are, which differs between a CPU and a GPU.
+        for weight, moments in self.optimizer.state.items():
+            moments.update({k: torch.empty_like(weight).copy_(v) for k, v in moments.items() if k != "step"})
+        if self.ema:
+            self.ema.load_state_dict(state["ema"])
+            self.ema.to(self.accelerator.device)
+        if self.accelerator.scaler and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,95 @@
+"""Muon (Jordan 2024) for hidden weights and AdamW for the rest, as one optimiser.
+
+torch's own Muon takes no convolutions, and works one matrix at a time in bfloat16, which most CPUs run slowly.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffusers_schedules.training.settings import TrainingSettings
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+MOMENTUM = 0.9
+# An update's spectral norm, in learning rates. It lets one learning rate serve Muon and Adam at any width.
+SPECTRAL_GAIN = 4.0
+SCHEDULE_LEARNING_RATE = 0.02
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """A stack of matrices with all their singular values moved to about 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.bfloat16() if x.is_cuda else x
+    linear, cubic, quintic = NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x.to(matrices.dtype)
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """AdamW, except that the gradients of groups marked "muon" are orthogonalised in batches of one shape."""
+
+    # The Muon groups need gradients that a loss scaler has already unscaled and checked.
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return False
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        pass
+
+    def _muon_step(self, group: dict[str, Any]) -> None:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+        gradients, momenta = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, MOMENTUM)
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        by_shape = defaultdict(list)
+        for weight in weights:
+            by_shape[weight.shape].append(weight)
+        for shape, alike in by_shape.items():
+            # Input channels go last, which is how a channels-last convolution is stored.
+            stack = torch.stack([weight.grad.movedim(1, -1) for weight in alike])
+            updates = orthogonalised(stack.flatten(2)).reshape(stack.shape).movedim(-1, 2)
+            gain = SPECTRAL_GAIN * max(1, shape[0] / shape[1:].numel()) ** 0.5
+            torch._foreach_add_(alike, updates.unbind(), alpha=-group["lr"] * gain)
+        for weight in weights:
+            weight.grad = None
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if group.get("muon"):
+                self._muon_step(group)
+        super().step()
+
+
+def build_optimizer(model: nn.Module, objective: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
+    hidden, others = [], []
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    for name, weight in model.named_parameters():
+        is_hidden = weight.ndim > 1 and weight not in embeddings and not name.startswith(("conv_in.", "conv_out."))
+        if weight.requires_grad:
+            (hidden if is_hidden and settings.optimizer == "muon" else others).append(weight)
+    groups: list[dict[str, Any]] = [
+        {"params": others},
+        {"params": hidden, "muon": True},
+        {"params": list(objective.parameters()), "lr": SCHEDULE_LEARNING_RATE, "weight_decay": 0.0},
+    ]
+    assert settings.learning_rate is not None
+    return (MuonAdamW if hidden else torch.optim.AdamW)(
+        [group for group in groups if group["params"]],
+        lr=settings.learning_rate,
+        betas=(settings.adam_beta1, settings.adam_beta2),
+        eps=settings.adam_epsilon,
+        weight_decay=settings.adam_weight_decay,
+        fused=True,
+    )

@@ -1,0 +1,1 @@
+"""Fitting a sampler to a model."""

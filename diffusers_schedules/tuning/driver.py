@@ -1,0 +1,157 @@
+"""Using a pipeline as a denoiser, so that its guidance, conditioning and latent packing all stay its own."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
+from diffusers_schedules.schedulers.tuned import request_of
+
+DENOISERS = ("unet", "transformer")
+CONDITIONS = ("prompt", "prompt_embeds", "class_labels")
+SET_BY_TUNING = ("generator", "latents", "timesteps", "sigmas", "num_images_per_prompt", "tolerance")
+
+OnStep = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Finished(Exception):
+    """Leaves the pipeline before it decodes anything."""
+
+
+class _Spy(LogSNRScheduler):
+    """Hands the pipeline chosen timesteps, and each (model output, sample) to a function that gives the next sample."""
+
+    on_step: OnStep
+    on_request: Callable[..., Tensor]
+
+    def set_timesteps(
+        self,
+        num_inference_steps: int | None = None,
+        device: torch.device | str | None = None,
+        timesteps: Numbers | None = None,
+        sigmas: Numbers | None = None,
+        mu: float | None = None,
+    ) -> None:
+        self.timesteps = self.on_request(num_inference_steps, sigmas, mu).to(device)
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
+        raise ValueError("`tune` needs a pipeline that starts from pure noise; tune the text-to-image pipeline.")
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: Any,
+        sample: Tensor,
+        eta: float = 0.0,
+        generator: Any = None,
+        return_dict: bool = True,
+    ) -> Any:
+        return self._output(self.on_step(model_output, sample).to(sample), return_dict)
+
+
+class Driver:
+    """Runs numbered batches through a shallow copy of a pipeline; the user's own is never changed."""
+
+    def __init__(self, pipe: Any, config: Any, batch_size: int, seed: int, arguments: dict[str, Any]) -> None:
+        takes = inspect.signature(pipe.__call__).parameters
+        for name in arguments:
+            if name in SET_BY_TUNING or name not in takes:
+                reason = "sets it itself" if name in SET_BY_TUNING else f"cannot pass it to {type(pipe).__name__}"
+                raise ValueError(f"Leave `{name}` out: tuning {reason}.")
+        self.arguments = {k: [v] if k == "prompt" and isinstance(v, str) else v for k, v in arguments.items()}
+        given = [len(self.arguments[name]) for name in CONDITIONS if self.arguments.get(name) is not None]
+        if given == [0] or (not given and "batch_size" not in takes):
+            wanted = " or ".join(f"`{name}`" for name in CONDITIONS if name in takes)
+            raise ValueError(f"Pass {wanted} to `tune`: a list like those that you will sample with.")
+        self.conditions = given[0] if given else 0
+        self.batch_size, self.seed = batch_size, seed
+        self.request: list[float] = []
+        self.mu: float | None = None
+        self.pipe = copy.copy(pipe)
+        self.pipe.set_progress_bar_config(disable=True)
+        self.pipe.scheduler = self.spy = _Spy.from_config(config)
+        self._skipping = False
+        for name in DENOISERS:
+            if isinstance(model := getattr(pipe, name, None), torch.nn.Module):
+                vars(self.pipe)[name] = self._skippable(model)
+
+    def _skippable(self, model: torch.nn.Module) -> torch.nn.Module:
+        """The same weights, behind a `forward` that repeats its last answer while nobody is listening."""
+        twin, last = copy.copy(model), []
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if not (self._skipping and last):
+                last[:] = [model.forward(*args, **kwargs)]
+            return last[0]
+
+        vars(twin)["forward"] = forward
+        return twin
+
+    def _batch_arguments(self, batch: int) -> dict[str, Any]:
+        """Held-out batches have negative numbers, and keep a quarter of the prompts to themselves if there are 8."""
+        entropy = np.random.SeedSequence([self.seed, abs(batch), batch < 0]).generate_state(1)[0]
+        arguments = {**self.arguments, "generator": torch.Generator().manual_seed(int(entropy))}
+        if not self.conditions:
+            return arguments | {"batch_size": self.batch_size}
+        pool = list(range(self.conditions))
+        if self.conditions >= 8 and "class_labels" not in self.arguments:
+            pool = [index for index in pool if (index % 4 == 3) == (batch < 0)]
+        chosen = [pool[(batch * self.batch_size + place) % len(pool)] for place in range(self.batch_size)]
+        for name, value in self.arguments.items():
+            listed = isinstance(value, list | tuple | Tensor) and len(value) == self.conditions
+            if listed and ("prompt" in name or name in ("class_labels", "image", "control_image")):
+                arguments[name] = value[chosen] if isinstance(value, Tensor) else [value[index] for index in chosen]
+        return arguments
+
+    def _drive(self, batch: int, steps: int, on_request: Callable[..., Tensor], on_step: OnStep) -> None:
+        self.spy.on_request, self.spy.on_step = on_request, on_step
+        with suppress(_Finished):
+            self.pipe(num_inference_steps=steps, **self._batch_arguments(batch))
+            raise ValueError(f"{type(self.pipe).__name__} did not run all its steps, so it cannot be tuned this way.")
+
+    def run(
+        self, batch: int, scheduler: LogSNRScheduler, steps: int, own_grid: bool = False
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """(sample, model output) at each call of a whole run, then (result, None).
+
+        With `own_grid` the scheduler places its steps, whatever `sigmas` the pipeline asks for.
+        """
+        trace: list[tuple[Tensor, Tensor | None]] = []
+
+        def on_request(count: int | None, sigmas: Numbers | None, mu: float | None) -> Tensor:
+            self.request, self.mu = request_of(sigmas, mu), mu
+            scheduler.set_timesteps(steps, sigmas=None if own_grid else sigmas, mu=mu)
+            return scheduler.timesteps
+
+        def on_step(output: Tensor, sample: Tensor) -> Tensor:
+            result = scheduler.step(output, scheduler.timesteps[len(trace)], sample).prev_sample
+            trace.append((sample.float().cpu(), output.float().cpu()))
+            if len(trace) < len(scheduler.timesteps):
+                return result
+            trace.append((result.float().cpu(), None))
+            raise _Finished
+
+        self._skipping = False
+        self._drive(batch, steps, on_request, on_step)
+        return trace
+
+    def output_at(self, batch: int, sample: Tensor, timestep: float) -> Tensor:
+        """The model's output for any sample: a two-step run whose first step is skipped and leads to `sample`."""
+        answer = []
+
+        def on_step(output: Tensor, _: Tensor) -> Tensor:
+            if self._skipping:
+                self._skipping = False
+                return sample
+            answer.append(output.float().cpu())
+            raise _Finished
+
+        self._skipping = True
+        self._drive(batch, 2, lambda *_: torch.tensor([timestep, timestep]), on_step)
+        return answer[0]

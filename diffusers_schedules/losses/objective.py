@@ -82,7 +82,9 @@ class DiffusionLoss(nn.Module):
             log_snr = scheduler.log_snr(timesteps)
         noisy = scheduler.add_noise(images, noise, timesteps)
         output = call_model(model, noisy, timesteps.to(images.device), **conditioning)
-        errors = mean_squared_errors(without_variance(output, noisy), scheduler.prediction.target(images, noise, log_snr))
+        errors = mean_squared_errors(
+            without_variance(output, noisy), scheduler.prediction.target(images, noise, log_snr)
+        )
 
         weights = self._weights(log_snr, drawn.base if isinstance(drawn, Reweighted) else drawn)
         if self.curve is not None:
@@ -93,7 +95,8 @@ class DiffusionLoss(nn.Module):
 
         if self.training:
             self.noise_sampler.observe(drawn.bin_of(log_snr), losses.detach(), last_of_step)
-        importance = drawn.importance(log_snr)
+        # Built afresh for a learned curve: `drawn` has cached its knots without their gradient.
+        importance = (drawn if self.curve is None else self.curve.schedule()).importance(log_snr)
         losses = losses * importance.detach().to(losses)
         loss = losses.mean() + self._end_terms(images)
         if self.curve is not None:

@@ -18,12 +18,13 @@ def validation_loss(
     images: Tensor,
     log_snrs: Sequence[float] = LEVELS,
     seed: int = 0,
+    batch_size: int = 64,
     **conditioning: Any,
 ) -> dict[float, float]:
     """(1 + SNR)·‖x̂₀ − x₀‖² per dimension at each log-SNR, on noise fixed by `seed`.
 
     That is the v-prediction error, which stays near 1 or below at every level. Levels that the model does not know are
-    left out.
+    left out. Tensors in `conditioning` have one row for each image.
     """
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(seed)).to(images)
     noisy_end, clean_end = scheduler.clock.schedule.log_snr_range
@@ -32,7 +33,12 @@ def validation_loss(
         if noisy_end <= level <= clean_end:
             timesteps = scheduler.clock.timesteps([level]).float().to(images.device).expand(len(images))
             log_snr, noisy = scheduler.log_snr(timesteps), scheduler.add_noise(images, noise, timesteps)
-            output = without_variance(call_model(model, noisy, timesteps, **conditioning), noisy)
+            outputs = []
+            for start in range(0, len(images), batch_size):
+                part = slice(start, start + batch_size)
+                given = {k: v[part] if isinstance(v, Tensor) else v for k, v in conditioning.items()}
+                outputs.append(call_model(model, noisy[part], timesteps[part], **given))
+            output = without_variance(torch.cat(outputs), noisy)
             error = (scheduler.prediction.to_x0(output, noisy, log_snr) - images).square().mean()
             losses[level] = error.item() * (1 + log_snr[0].exp().item())
     return losses

@@ -116,10 +116,11 @@ class LogSNRScheduler(NoisingScheduler):
                 levels = self.grid.levels(num_inference_steps, span)
                 levels[0] = span.noisy
                 grid = custom_grids.to_clean_end(custom_grids.stretched_to_terminal(levels, self.config))
-        self._plan(grid, device)
+        self.plan_levels(grid, device)
 
-    def _plan(self, grid: Tensor, device: torch.device | str | None) -> None:
-        """Work from the levels that the float32 timesteps really stand for, so that the network is told the truth."""
+    def plan_levels(self, grid: Tensor, device: torch.device | str | None = None) -> Run:
+        """Plan a run over the log-SNR of each step and then the final one."""
+        # Work from the levels that the float32 timesteps really stand for, so that the network is told the truth.
         timesteps = self.clock.timesteps(grid[:-1]).float()
         grid = torch.cat([self.clock.log_snr(timesteps), grid[-1:]])
         if not (grid.diff() > 0).all():
@@ -134,6 +135,7 @@ class LogSNRScheduler(NoisingScheduler):
         variance_type = self.config["variance_type"] or "fixed_small"
         self._run = Run(self.solver, self.prediction, calls, 0, self._clip(), variance_type, self.timesteps.device)
         self.step_index = self.begin_index = None
+        return self._run
 
     def _clip(self) -> Clip | None:
         config = self.config

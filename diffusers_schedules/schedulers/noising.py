@@ -167,7 +167,11 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
 
     def timesteps_for(self, distribution: Schedule, quantiles: Tensor) -> Tensor:
         """The float32 timesteps at these quantiles of a distribution of noise levels."""
-        t = quantiles if distribution is self.clock.schedule else self.clock.schedule.time(distribution.curve(quantiles))
+        t = (
+            quantiles
+            if distribution is self.clock.schedule
+            else self.clock.schedule.time(distribution.curve(quantiles))
+        )
         if self._discrete_time:
             count = self.clock.last - self.clock.first + 1
             return (self.clock.first + (t * count).floor().clamp(max=count - 1)).float()

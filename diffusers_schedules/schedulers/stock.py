@@ -59,7 +59,8 @@ MODEL_KEYS = (
 def defaults_of(class_name: str) -> dict[str, Any]:
     """A stock class's arguments. One whose optional dependency is missing has none."""
     parameters = inspect.signature(getattr(diffusers, class_name).__init__).parameters
-    return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    named = [p for p in parameters.values() if p.name != "self" and p.kind is p.POSITIONAL_OR_KEYWORD]
+    return {p.name: None if p.default is p.empty else p.default for p in named}
 
 
 def source_name(config: Mapping[str, Any]) -> str:

@@ -100,8 +100,8 @@ class TunedScheduler(LogSNRScheduler):
         if fit is None or timesteps is not None or fit["request"] != request_of(sigmas, mu):
             return
         self._untuned = self._started(), self._told
-        self._plan(torch.tensor([self.span(mu).noisy, *fit["log_snr"][1:], math.inf], dtype=torch.float64), device)
-        self._run = FittedRun.first_order(self._started())
+        grid = torch.tensor([*fit["log_snr"], math.inf], dtype=torch.float64)
+        self._run = FittedRun.first_order(self.plan_levels(grid, device))
         self._run.fit_with(self._shape, gains, self._mean)
 
     def _fall_back(self, retime: bool) -> None:

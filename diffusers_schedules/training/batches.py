@@ -25,7 +25,7 @@ def derived_seed(*key: int) -> int:
     return int(np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)[0] >> 1)
 
 
-def noise_like(like: Tensor, first_place: int, *key: int) -> Tensor:
+def noise_like(like: Tensor, first_place: int, key: tuple[int, ...]) -> Tensor:
     """Normal noise for the places from `first_place` on, drawn in fixed blocks so that any split sees the same."""
     blocks = []
     for block in range(first_place // NOISE_BLOCK, (first_place + len(like) - 1) // NOISE_BLOCK + 1):
@@ -69,10 +69,18 @@ class Batches:
         return (part * self.processes + self.rank) * self.size
 
     def collate(self, records: Sequence[Record], step: int, first_place: int) -> Batch:
-        draws = np.random.default_rng(derived_seed(self.seed, AUGMENTATION, step)).random((first_place + len(records), 3))
+        draws = np.random.default_rng(derived_seed(self.seed, AUGMENTATION, step)).random(
+            (first_place + len(records), 3)
+        )
         draws = draws[first_place:]
         pixels = [
-            square(decode(record), self.side, self.channels, 0.5 if self.center_crop else at, self.random_flip and coin < 0.5)
+            square(
+                decode(record),
+                self.side,
+                self.channels,
+                0.5 if self.center_crop else at,
+                self.random_flip and coin < 0.5,
+            )
             for record, (at, coin, _) in zip(records, draws.tolist())
         ]
         labels, captions = [record.label for record in records], [record.caption for record in records]

@@ -8,7 +8,9 @@ LABEL_NAMES = ("label", "labels", "class", "category")
 CAPTION_NAMES = ("text", "caption", "prompt")
 
 
-def choose_column(flag: str, chosen: str | None, columns: Sequence[str], fitting: Sequence[str], needed: bool) -> str | None:
+def choose_column(
+    flag: str, chosen: str | None, columns: Sequence[str], fitting: Sequence[str], needed: bool
+) -> str | None:
     """The column that the user named, else the only one that fits. An unneeded ambiguous one is left out."""
     if chosen is not None:
         check_choice(f"`{flag}`", chosen, columns)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,9 @@ class _Step(nn.Module):
 class Learner:
     """Takes optimiser steps. Nothing in `update` waits for a GPU, except the loss scaler of fp16."""
 
-    def __init__(self, task: Task, objective: DiffusionLoss, settings: TrainingSettings, accelerator: Accelerator) -> None:
+    def __init__(
+        self, task: Task, objective: DiffusionLoss, settings: TrainingSettings, accelerator: Accelerator
+    ) -> None:
         self.task, self.objective, self.settings, self.accelerator = task, objective, settings, accelerator
         if settings.gradient_checkpointing:
             task.model.enable_gradient_checkpointing()
@@ -46,7 +49,12 @@ class Learner:
         self.weights = [weight for weight in task.model.train().parameters() if weight.requires_grad]
         optimizer = build_optimizer(task.model, objective, settings)
         # Left out of `prepare`, which would step it once for each process.
-        self.lr_curve = get_scheduler(settings.lr_scheduler, optimizer, settings.lr_warmup_steps, settings.max_train_steps)
+        self.lr_curve = get_scheduler(
+            settings.lr_scheduler,
+            optimizer,
+            num_warmup_steps=settings.lr_warmup_steps,
+            num_training_steps=settings.max_train_steps,
+        )
         # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
         graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
         step = _Step(task.model, objective, bool(settings.compile), graphs)
@@ -84,12 +92,14 @@ class Learner:
             place = batch.first_place
             torch.manual_seed(derived_seed(seed, DROPOUT, self.step, place))
             samples, conditioning = self.task.encode(
-                batch, settings.condition_dropout, lambda like, at=place: noise_like(like, at, seed, LATENTS, self.step)
+                batch,
+                settings.condition_dropout,
+                partial(noise_like, first_place=place, key=(seed, LATENTS, self.step)),
             )
             with nullcontext() if last else accelerator.no_sync(self.module):
                 loss = self.module(
                     samples,
-                    noise=noise_like(samples, place, seed, NOISE, self.step),
+                    noise=noise_like(samples, place, (seed, NOISE, self.step)),
                     quantiles=quantiles[place : place + len(samples)],
                     last_of_step=last,
                     **conditioning,

@@ -27,7 +27,9 @@ class TrainingSettings:
     caption_column: str | None = flag(None, "The column of captions, if it is not `text`.")
     cache_dir: str | None = flag(None, "Where downloads go.", free=True)
     check_images: bool = flag(True, "Read every image before training, not only the first 1,000.", free=True)
-    resolution: int | None = flag(None, "The side of the crops. Default: the model's, else the data's up to 64.", least=4)
+    resolution: int | None = flag(
+        None, "The side of the crops. Default: the model's, else the data's up to 64.", least=4
+    )
     center_crop: bool = flag(False, "Crop the centre, not at random.")
     random_flip: bool = flag(False, "Mirror half of the images.")
     preserve_input_precision: bool = flag(True, "Accepted for diffusers' sake; 16-bit grey is always kept.", free=True)
@@ -75,7 +77,10 @@ class TrainingSettings:
     ema_power: float = flag(0.75, "See --ema_inv_gamma.", above=0)
     ema_max_decay: float = flag(0.9999, "The EMA's largest decay.", above=0, below=1)
     mixed_precision: str | None = flag(
-        None, "Default: accelerate's setting, else bf16 on a GPU that has it.", free=True, choices=("no", "fp16", "bf16")
+        None,
+        "Default: accelerate's setting, else bf16 on a GPU that has it.",
+        free=True,
+        choices=("no", "fp16", "bf16"),
     )
     compile: bool | None = flag(None, "torch.compile the model. Default: on a GPU, from 5,000 steps.", free=True)
     seed: int = flag(0, "Decides the initial weights, data order and noise.", least=0)
@@ -86,7 +91,9 @@ class TrainingSettings:
     checkpoints_total_limit: int | None = flag(None, "Keep only this many checkpoints.", free=True, least=1)
     resume_from_checkpoint: str | None = flag(None, "A checkpoint folder, or latest.", free=True)
     save_images_epochs: int | None = flag(None, "Epochs between pictures. Default: at checkpoints.", free=True, least=1)
-    save_model_epochs: int | None = flag(None, "Epochs between pipeline saves. Default: at the end.", free=True, least=1)
+    save_model_epochs: int | None = flag(
+        None, "Epochs between pipeline saves. Default: at the end.", free=True, least=1
+    )
     eval_batch_size: int | None = flag(None, "Images in a picture. Default: 16, or 4 from text.", free=True, least=0)
     ddpm_num_inference_steps: int = flag(20, "Sampling steps for a picture.", free=True, least=1)
     logger: str | None = flag(None, "An accelerate tracker, such as tensorboard or wandb.", free=True)

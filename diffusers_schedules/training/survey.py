@@ -59,7 +59,10 @@ def survey(source: Source, check_all: bool = True, quiet: bool = False) -> Surve
     sizes, labels, colour, seen = set(), set(), False, 0
     unlabelled = uncaptioned = None
     digest = hashlib.sha256(str(count).encode())
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool, tqdm(total=count, desc="Checking data", disable=quiet, leave=False) as bar:
+    with (
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        tqdm(total=count, desc="Checking data", disable=quiet, leave=False) as bar,
+    ):
         for records in chunks(source, PEEK if count is None else None):
             opened = records if check_all else records[: max(0, PEEK - seen)]
             for place, (size, is_colour, row) in enumerate(pool.map(_look, opened)):

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,9 @@ class Trainer:
             source = open_source(settings, needs_captions=is_text_to_image(pretrained))
         data = survey(source, settings.check_images, quiet=not accelerator.is_main_process)
         accelerator.print(data)
-        self.settings = settings = recipe.resolve(settings, source, data, pretrained, self.on_gpu, accelerator.num_processes)
+        self.settings = settings = recipe.resolve(
+            settings, source, data, pretrained, self.on_gpu, accelerator.num_processes
+        )
         assert settings.resolution and settings.train_batch_size and settings.max_train_steps
         self.steps = settings.max_train_steps
 
@@ -109,7 +112,9 @@ class Trainer:
         chosen = {name: value for name in CHOSEN if (value := getattr(settings, name)) is not None}
         chosen |= {"prediction_type": self.scheduler.prediction.prediction_type, "held_out_images": len(held_out)}
         chosen |= {"log_snr_shift": self.scheduler.schedule.log_snr_shift, "precision": accelerator.mixed_precision}
-        shown = (f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}" for name, value in chosen.items())
+        shown = (
+            f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}" for name, value in chosen.items()
+        )
         accelerator.print("Run:", ", ".join(shown))
 
     def run(self) -> Path:
@@ -142,7 +147,9 @@ class Trainer:
         workers = settings.dataloader_num_workers or 0
         batches = self.batches.iterate(learner.step, self.steps, workers, accelerator.device.type == "cuda")
         losses = []
-        with tqdm(initial=learner.step, total=self.steps, desc="Training", disable=not accelerator.is_main_process) as bar:
+        with tqdm(
+            initial=learner.step, total=self.steps, desc="Training", disable=not accelerator.is_main_process
+        ) as bar:
             while learner.step < self.steps:
                 losses.append(learner.update(batches, self.batches.total))
                 bar.update()
@@ -190,14 +197,20 @@ class Trainer:
 
     def _validate(self) -> None:
         fixed = replace(self.batches, center_crop=True, random_flip=False)
-        totals: dict[float, float] = {}
         with self.learner.averaged(), self.accelerator.autocast():
-            for start in range(0, len(self.validation), fixed.size):
-                batch = fixed.collate(self.validation[start : start + fixed.size], 0, start)
-                samples, conditioning = self.task.encode(batch, 0.0, lambda like: noise_like(like, 0, LATENTS))
-                losses = validation_loss(self.task.model, self.scheduler, samples, seed=start, **conditioning)
-                for level, loss in losses.items():
-                    totals[level] = totals.get(level, 0.0) + loss * len(samples) / len(self.validation)
+            parts = [
+                self.task.encode(
+                    fixed.collate(self.validation[start : start + fixed.size], 0, start),
+                    0.0,
+                    partial(noise_like, first_place=start, key=(LATENTS,)),
+                )
+                for start in range(0, len(self.validation), fixed.size)
+            ]
+            samples, conditions = zip(*parts)
+            given = {name: torch.cat([condition[name] for condition in conditions]) for name in conditions[0]}
+            totals = validation_loss(
+                self.task.model, self.scheduler, torch.cat(samples), batch_size=fixed.size, **given
+            )
         mean = sum(totals.values()) / max(1, len(totals))
         by_level = {f"validation/log_snr_{level:g}": loss for level, loss in totals.items()}
         self.accelerator.log({"validation_loss": mean, **by_level}, step=self.learner.step)

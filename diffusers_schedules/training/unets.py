@@ -10,7 +10,7 @@ SMALLEST_SIDE = {"small": 7, "base": 2}
 
 
 def unet_config(size: str, resolution: int, channels: int) -> dict[str, Any]:
-    """"base" is the UNet of diffusers' train_unconditional.py, with as many levels as the resolution can halve."""
+    """ "base" is the UNet of diffusers' train_unconditional.py, with as many levels as the resolution can halve."""
     levels = 1
     while levels < len(WIDTHS[size]) and resolution % 2**levels == 0 and resolution >> levels >= SMALLEST_SIDE[size]:
         levels += 1

@@ -58,7 +58,15 @@ class _Spy(LogSNRScheduler):
 class Driver:
     """Runs numbered batches through a shallow copy of a pipeline; the user's own is never changed."""
 
-    def __init__(self, pipe: Any, config: Any, batch_size: int, seed: int, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        pipe: Any,
+        config: Any,
+        batch_size: int,
+        seed: int,
+        arguments: dict[str, Any],
+        on_calls: Callable[[int], Any],
+    ) -> None:
         takes = inspect.signature(pipe.__call__).parameters
         for name in arguments:
             if name in SET_BY_TUNING or name not in takes:
@@ -70,9 +78,8 @@ class Driver:
             wanted = " or ".join(f"`{name}`" for name in CONDITIONS if name in takes)
             raise ValueError(f"Pass {wanted} to `tune`: a list like those that you will sample with.")
         self.conditions = given[0] if given else 0
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, self.seed, self.on_calls = batch_size, seed, on_calls
         self.request: list[float] = []
-        self.mu: float | None = None
         self.pipe = copy.copy(pipe)
         self.pipe.set_progress_bar_config(disable=True)
         self.pipe.scheduler = self.spy = _Spy.from_config(config)
@@ -107,6 +114,8 @@ class Driver:
             listed = isinstance(value, list | tuple | Tensor) and len(value) == self.conditions
             if listed and ("prompt" in name or name in ("class_labels", "image", "control_image")):
                 arguments[name] = value[chosen] if isinstance(value, Tensor) else [value[index] for index in chosen]
+        if isinstance(arguments.get("negative_prompt"), str):
+            arguments["negative_prompt"] = [arguments["negative_prompt"]] * self.batch_size
         return arguments
 
     def _drive(self, batch: int, steps: int, on_request: Callable[..., Tensor], on_step: OnStep) -> None:
@@ -117,29 +126,34 @@ class Driver:
 
     def run(
         self, batch: int, scheduler: LogSNRScheduler, steps: int, own_grid: bool = False
-    ) -> list[tuple[Tensor, Tensor | None]]:
-        """(sample, model output) at each call of a whole run, then (result, None).
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The samples and model outputs at each call of a whole run, and its result.
 
         With `own_grid` the scheduler places its steps, whatever `sigmas` the pipeline asks for.
         """
-        trace: list[tuple[Tensor, Tensor | None]] = []
+        samples: list[Tensor] = []
+        outputs: list[Tensor] = []
 
         def on_request(count: int | None, sigmas: Numbers | None, mu: float | None) -> Tensor:
-            self.request, self.mu = request_of(sigmas, mu), mu
+            self.request = request_of(sigmas, mu)
             scheduler.set_timesteps(steps, sigmas=None if own_grid else sigmas, mu=mu)
             return scheduler.timesteps
 
         def on_step(output: Tensor, sample: Tensor) -> Tensor:
-            result = scheduler.step(output, scheduler.timesteps[len(trace)], sample).prev_sample
-            trace.append((sample.float().cpu(), output.float().cpu()))
-            if len(trace) < len(scheduler.timesteps):
+            result = scheduler.step(output, scheduler.timesteps[len(outputs)], sample).prev_sample
+            samples.append(sample.float().cpu())
+            outputs.append(output.float().cpu())
+            self.on_calls(self.batch_size)
+            if len(outputs) < len(scheduler.timesteps):
                 return result
-            trace.append((result.float().cpu(), None))
+            if not result.isfinite().all() and own_grid:
+                raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
+            samples.append(result.float().cpu())
             raise _Finished
 
         self._skipping = False
         self._drive(batch, steps, on_request, on_step)
-        return trace
+        return torch.stack(samples[:-1]), torch.stack(outputs), samples[-1]
 
     def output_at(self, batch: int, sample: Tensor, timestep: float) -> Tensor:
         """The model's output for any sample: a two-step run whose first step is skipped and leads to `sample`."""
@@ -154,4 +168,5 @@ class Driver:
 
         self._skipping = True
         self._drive(batch, 2, lambda *_: torch.tensor([timestep, timestep]), on_step)
+        self.on_calls(self.batch_size)
         return answer[0]

@@ -1,13 +1,15 @@
 """Least squares for a sampler's gains, one step at a time, each step fed the fitted sampler's own states."""
 
-from collections.abc import Callable
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffusers_schedules.schedulers.run import Run
+from diffusers_schedules.schedulers.core import LogSNRScheduler
 from diffusers_schedules.solvers.spectrum import Spectrum
+from diffusers_schedules.tuning.driver import Driver
 from diffusers_schedules.tuning.reference import Reference
 
 RIDGE = 1e-6
@@ -36,17 +38,43 @@ def _least_squares(spectrum: Spectrum, terms: list[Tensor], target: Tensor) -> T
     return gains
 
 
-def fit_gains(
-    run: Run, reference: Reference, spectrum: Spectrum, mean: Tensor, output_at: Callable[[Tensor, int], Tensor]
-) -> Fit:
-    """Fit corrections to the first-order `run`. `output_at(samples, index)` calls the model at the run's levels."""
-    sample, output = reference.samples[0], reference.outputs[0]
-    terms, gains = [mean, spectrum.forward(sample)], []
-    for index, next_log_snr in enumerate(run.log_snr[1:].tolist()):
-        if index:
-            output = output_at(sample, index)
-        terms.append(spectrum.forward(run.denoised(index, output, sample)))
-        plain = run.step(index, output, sample, None)
-        gains.append(_least_squares(spectrum, terms, spectrum.forward(reference.at(next_log_snr) - plain)))
-        sample = plain + spectrum.combine(gains[-1], terms)
-    return Fit(run.log_snr[:-1].tolist(), gains, rmse(sample, reference.results))
+@dataclass
+class Fitter:
+    """Fits corrections to first-order steps, so that they follow `reference`."""
+
+    driver: Driver
+    scheduler: LogSNRScheduler
+    reference: Reference
+    spectrum: Spectrum
+    mean: Tensor
+
+    def __len__(self) -> int:
+        """The number of trajectories."""
+        return len(self.reference.results) // self.reference.batch_rows * self.driver.batch_size
+
+    @property
+    def cleanest(self) -> float:
+        return float(self.reference.log_snr[-1])
+
+    def on_first(self, count: int) -> "Fitter":
+        batches = math.ceil(count / self.driver.batch_size)
+        return replace(self, reference=self.reference.first(batches * self.reference.batch_rows))
+
+    def fit(self, log_snr: list[float]) -> Fit:
+        reference, spectrum = self.reference, self.spectrum
+        euler = type(self.scheduler).from_config(self.scheduler.config, solver="euler")
+        run, timesteps = (
+            euler.plan_levels(torch.tensor([*log_snr, math.inf], dtype=torch.float64)),
+            euler.timesteps.tolist(),
+        )
+        sample, output = reference.samples[0], reference.outputs[0]
+        terms, gains = [self.mean, spectrum.forward(sample)], []
+        for index, next_log_snr in enumerate(run.log_snr[1:].tolist()):
+            if index:
+                batches = enumerate(sample.split(reference.batch_rows))
+                output = torch.cat([self.driver.output_at(batch, part, timesteps[index]) for batch, part in batches])
+            terms.append(spectrum.forward(run.denoised(index, output, sample)))
+            plain = run.step(index, output, sample, None)
+            gains.append(_least_squares(spectrum, terms, spectrum.forward(reference.at(next_log_snr) - plain)))
+            sample = plain + spectrum.combine(gains[-1], terms)
+        return Fit(log_snr, gains, rmse(sample, reference.results))

@@ -20,10 +20,11 @@ class Reference:
     samples: Tensor
     outputs: Tensor
     results: Tensor
+    batch_rows: int
 
     def first(self, count: int) -> "Reference":
         samples, outputs = self.samples[:, :count], self.outputs[:, :count]
-        return Reference(self.prediction, self.log_snr, samples, outputs, self.results[:count])
+        return Reference(self.prediction, self.log_snr, samples, outputs, self.results[:count], self.batch_rows)
 
     def at(self, log_snr: float) -> Tensor:
         """The samples at any level, by cubic Hermite interpolation in the angle between signal and noise."""

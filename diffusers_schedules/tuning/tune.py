@@ -1,1 +1,132 @@
-def tune(): ...
+"""`tune`: references, a search over grids, and a check on held-out noise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from diffusers_schedules.checks import check_count
+from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.schedulers.tuned import TunedScheduler, encode
+from diffusers_schedules.solvers.spectrum import Spectrum
+from diffusers_schedules.tuning.driver import Driver
+from diffusers_schedules.tuning.fit import Fitter, rmse
+from diffusers_schedules.tuning.reference import Reference
+from diffusers_schedules.tuning.search import search_grid
+
+DEFAULT_BUDGET = 5000
+MAX_STEPS = 32
+MAX_STEP_COUNTS = 8
+REFERENCE_STEPS = 24
+# The share of the budget that goes to reference trajectories.
+REFERENCE_SHARE = 0.45
+MAX_REFERENCE_BYTES = 2**30
+HELD_OUT_SHARE = 1 / 6
+
+
+def _step_counts(num_inference_steps: int | Sequence[int]) -> list[int]:
+    counts = list(num_inference_steps) if isinstance(num_inference_steps, Sequence) else [num_inference_steps]
+    check_count("len(num_inference_steps)", len(counts), most=MAX_STEP_COUNTS)
+    for count in counts:
+        check_count("num_inference_steps", count, most=MAX_STEPS)
+    return sorted(set(counts))
+
+
+def _references(driver: Driver, teacher: LogSNRScheduler, steps: int, batches: int) -> Reference:
+    """Up to `batches` batches of trajectories, fewer if they would not fit in memory."""
+    samples, outputs, result = driver.run(0, teacher, steps, own_grid=True)
+    batches = max(1, min(batches, MAX_REFERENCE_BYTES // (samples.nbytes + outputs.nbytes)))
+    stores = [part.repeat_interleave(batches, dim=1) for part in (samples, outputs, result[None])]
+    for batch in range(batches):
+        if batch:
+            samples, outputs, result = driver.run(batch, teacher, steps, own_grid=True)
+        for store, part in zip(stores, (samples, outputs, result[None])):
+            store.chunk(batches, dim=1)[batch].copy_(part)
+    return Reference(
+        teacher.prediction, teacher.log_snr(teacher.timesteps), stores[0], stores[1], stores[2][0], len(result)
+    )
+
+
+@torch.no_grad()
+def tune(
+    pipe: Any,
+    num_inference_steps: int | Sequence[int] = 5,
+    *,
+    budget: int = DEFAULT_BUDGET,
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **call_arguments: Any,
+) -> TunedScheduler:
+    """Fit a few-step sampler to a pipeline. It needs no data, and leaves the pipeline and its weights alone.
+
+    Args:
+        pipe: Any supported pipeline that starts from pure noise.
+        num_inference_steps: One or more step counts, each up to 32. They share one set of reference trajectories.
+        budget: About how many model calls to spend, counted per image. More gives a closer fit. Each further step
+            count adds about half as many again.
+        batch_size: Images for each pipeline call. By default 16, or 2 for a pipeline with an autoencoder.
+        **call_arguments: What you will call the pipeline with: a list as `prompt` or `class_labels`, `guidance_scale`,
+            `height`, `width` and so on.
+
+    Returns:
+        A scheduler whose `report` holds the error before and after, on held-out noise. A step count at which tuning
+        did not help is left untuned.
+    """
+    counts = _step_counts(num_inference_steps)
+    check_count("budget", budget)
+    check_count("seed", seed, least=0)
+    if batch_size is None:
+        batch_size = 2 if {"vae", "vqvae"} & pipe.components.keys() else 16
+    check_count("batch_size", batch_size)
+    untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver="adams", grid=None)
+    teacher = TunedScheduler.from_config(untuned.config, grid="auto")
+    steps = max(REFERENCE_STEPS, 3 * counts[-1])
+    batches = max(2, round(budget * REFERENCE_SHARE / steps / batch_size))
+    held_out = range(-math.ceil(batches * HELD_OUT_SHARE), 0)
+    checking = 2 * len(held_out) * batch_size
+    allowance = {count: max(0, budget * (1 - REFERENCE_SHARE) - checking * count) for count in counts}
+    planned = batches * batch_size * steps + sum(allowance.values()) + checking * sum(counts)
+
+    with tqdm(total=round(planned), desc="Tuning", unit="call", disable=not progress) as bar:
+        driver = Driver(pipe, untuned.config, batch_size, seed, call_arguments, bar.update)
+        try:
+            reference = _references(driver, teacher, steps, batches - len(held_out))
+            truth = torch.cat([driver.run(batch, teacher, steps, own_grid=True)[2] for batch in held_out])
+            shape = reference.results.shape[1:]
+            spectrum = Spectrum(shape, reference.results.device)
+            # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
+            with_mean = spectrum.bases and not driver.conditions
+            mean = spectrum.coarse(spectrum.forward(reference.results.mean(0))) if with_mean else None
+            fitter = Fitter(driver, untuned, reference, spectrum, spectrum.padded(mean))
+            tuned: dict[str, Any] = {
+                "shape": list(shape),
+                "mean": None if mean is None else encode(mean),
+                "fits": {},
+                "report": {},
+            }
+
+            def held_out_error(scheduler: LogSNRScheduler, count: int) -> float:
+                return rmse(torch.cat([driver.run(batch, scheduler, count)[2] for batch in held_out]), truth)
+
+            for count in counts:
+                before = held_out_error(untuned, count)
+                fit = search_grid(fitter, untuned.log_snr(untuned.timesteps).tolist(), allowance[count])
+                tuned["fits"][str(count)] = {
+                    "log_snr": [max(level, -1e3) for level in fit.log_snr],
+                    "gains": encode(torch.cat(fit.gains).nan_to_num()),
+                    "request": driver.request,
+                }
+                after = held_out_error(TunedScheduler.from_config(untuned.config, tuned=tuned), count)
+                if not after < before:
+                    del tuned["fits"][str(count)]
+                tuned["report"][str(count)] = {"before": before, "after": min(before, after)}
+        finally:
+            pipe.maybe_free_model_hooks()
+        bar.total = bar.n
+    scheduler = TunedScheduler.from_config(untuned.config, tuned=tuned)
+    if progress:
+        tqdm.write(repr(scheduler))
+    return scheduler

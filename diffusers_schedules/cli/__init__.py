@@ -1,0 +1,41 @@
+"""The `diffusers-schedules` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+COMMANDS = {
+    "list": "Show the installed schedulers, callbacks and other plugins.",
+    "plot": "Compare schedules in a picture.",
+    "train": "Train or fine-tune a diffusion model.",
+    "sample": "Write images from a model.",
+    "tune": "Fit a few-step sampler to a model.",
+    "evaluate": "Measure a model against real images.",
+}
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Each command's module has `configure(parser)` and `run(args)`, and only the chosen one is imported."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser("diffusers-schedules", description="Noise schedules and samplers for diffusers.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s [arguments]")
+        if arguments[:1] == [name]:
+            module = import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(arguments)
+    try:
+        vars(args).pop("run")(args)
+    except KeyboardInterrupt as interruption:
+        print(f"Stopped. {interruption}".strip(), file=sys.stderr)
+        sys.exit(INTERRUPTED)
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        if os.environ.get("DIFFUSERS_SCHEDULES_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

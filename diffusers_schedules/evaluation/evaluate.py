@@ -1,0 +1,135 @@
+"""How good a model is: distances to real images, likelihood, and loss by noise level."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import UNet2DModel
+from PIL import Image
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from diffusers_schedules.checks import check_count
+from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
+from diffusers_schedules.evaluation.loading import generate, load_pipeline, load_scheduler
+from diffusers_schedules.losses.validation import validation_loss
+from diffusers_schedules.schedulers.sampling import DEFAULT_STEPS, bits_per_dim
+from diffusers_schedules.training.settings import TrainingSettings
+from diffusers_schedules.training.sources import Source, Stream, open_source, pick
+from diffusers_schedules.training.survey import chunks, pixels_of, spread_sample
+
+FEATURE_MODEL = "facebook/dinov2-small"
+VALIDATION_IMAGES = 64
+
+
+class Features:
+    """Pooled features of a `transformers` vision model, after that model's own preprocessing."""
+
+    def __init__(self, name: str = FEATURE_MODEL, device: torch.device | str = "cpu") -> None:
+        from transformers import AutoImageProcessor, AutoModel
+
+        self.processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        model = AutoModel.from_pretrained(name, trust_remote_code=False)
+        self.model = getattr(model, "vision_model", model).to(device).eval()
+        self.device = device
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Image.Image]) -> Tensor:
+        pixels = self.processor(images=[image.convert("RGB") for image in images], return_tensors="pt")["pixel_values"]
+        output = self.model(pixel_values=pixels.to(self.device, self.model.dtype))
+        # A ViT's pooler is often missing from its checkpoint and left random, so transformers give their first token.
+        hidden = output.last_hidden_state
+        return (hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))).to("cpu", torch.float32, copy=True)
+
+
+def to_images(pixels: Tensor) -> list[Image.Image]:
+    """(N, C, H, W) on [−1, 1] as 8-bit images."""
+    arrays = ((pixels.float().cpu().clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).numpy()
+    return [Image.fromarray(array[..., 0] if array.shape[2] == 1 else array) for array in arrays]
+
+
+def _real_batches(source: Source, count: int, batch_size: int, seed: int) -> Iterable[list[Any]]:
+    if isinstance(source, Stream):
+        return chunks(source, count, batch_size)
+    indices = np.random.default_rng(seed).permutation(len(source))[:count].tolist()
+    return (pick(source, indices[start : start + batch_size]) for start in range(0, len(indices), batch_size))
+
+
+def _distances(first: Tensor, second: Tensor) -> dict[str, Any]:
+    return {
+        "frechet_distance": frechet_distance(first, second),
+        "kernel_distance": kernel_distance(first, second),
+        "samples": [len(first), len(second)],
+    }
+
+
+def _model_losses(pipe: Any, source: Source, likelihood_images: int, batch_size: int, seed: int) -> dict[str, Any]:
+    unet, scheduler = pipe.unet, load_scheduler(pipe.scheduler)
+    size, channels, classes = unet.config.sample_size, unet.config.in_channels, unet.config.num_class_embeds
+
+    def model(sample: Tensor, timesteps: Tensor) -> Tensor:
+        no_class = torch.full((len(sample),), classes - 1, device=sample.device) if classes else None
+        return unet(sample, timesteps, no_class).sample
+
+    images = pixels_of(spread_sample(source, VALIDATION_IMAGES), size, channels).to(unet.device, unet.dtype)
+    losses = validation_loss(model, scheduler, images, seed=seed, batch_size=batch_size)
+    results: dict[str, Any] = {"validation_loss": losses}
+    if likelihood_images:
+        generator, bits = torch.Generator().manual_seed(seed), []
+        for records in tqdm(_real_batches(source, likelihood_images, batch_size, seed), desc="Likelihood", leave=False):
+            images = pixels_of(records, size, channels).to(unet.device, unet.dtype)
+            bits.append(bits_per_dim(model, scheduler, images, tolerance=1e-3, generator=generator).value.cpu())
+        results |= {"bits_per_dim": torch.cat(bits).mean().item(), "likelihood_images": sum(map(len, bits))}
+    return results
+
+
+def evaluate(
+    pipe: Any,
+    data: TrainingSettings | str | Path | None = None,
+    *,
+    num_images: int = 1000,
+    num_inference_steps: int = DEFAULT_STEPS,
+    likelihood_images: int = 16,
+    feature_model: str = FEATURE_MODEL,
+    batch_size: int = 16,
+    seed: int = 0,
+    **sampling: Any,
+) -> dict[str, Any]:
+    """Compare a pipeline's samples with real images.
+
+    Args:
+        pipe: A pipeline, or its folder or Hub id.
+        data: A folder or hub id, or `TrainingSettings` that name one. By default the Fashion-MNIST sample.
+        num_images: Samples to draw. Twice as many real images are used, so that the floor is at the same count.
+        likelihood_images: Real images for bits per dimension; 0 leaves it out.
+        feature_model: A `transformers` vision model.
+        **sampling: `prompts`, `labels`, and arguments of the pipeline such as `guidance_scale`.
+
+    Returns:
+        "frechet_distance", "kernel_distance" and "samples"; the same under "floor", for real against real; and for
+        pixel UNets "validation_loss" by log-SNR and "bits_per_dim".
+    """
+    check_count("num_images", num_images, least=2)
+    check_count("likelihood_images", likelihood_images, least=0)
+    settings = data if isinstance(data, TrainingSettings) else TrainingSettings(dataset_name=data and str(data))
+    source = open_source(settings)
+    available = 2 * num_images if isinstance(source, Stream) else len(source)
+    if available < 4:
+        raise ValueError(f"The data has {available} images; distances need at least 4.")
+    pipe = load_pipeline(pipe) if isinstance(pipe, str | Path) else pipe
+    features, count = Features(feature_model, pipe.device), min(num_images, available // 2)
+
+    made = []
+    batches = generate(pipe, count, batch_size, seed, num_inference_steps=num_inference_steps, **sampling)
+    for images in tqdm(batches, desc="Sampling", total=-(-count // batch_size), leave=False):
+        made.append(features(images))
+    side, channels = min(images[0].size), len(images[0].getbands())
+    records = tqdm(_real_batches(source, 2 * count, batch_size, seed), desc="Real images", leave=False)
+    real = torch.cat([features(to_images(pixels_of(batch, side, channels))) for batch in records])
+    results = _distances(torch.cat(made), real[::2]) | {"floor": _distances(real[1::2], real[::2])}
+    unet = getattr(pipe, "unet", None)
+    if isinstance(unet, UNet2DModel) and len(pipe.components) == 2 and isinstance(unet.config.sample_size, int):
+        results |= _model_losses(pipe, source, likelihood_images, batch_size, seed)
+    return results

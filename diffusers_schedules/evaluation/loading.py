@@ -1,0 +1,125 @@
+"""Pipelines, schedulers and samples from what a user types on a command line."""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+from diffusers_schedules import plugins
+from diffusers_schedules.checks import check_choice, check_count, suggestion
+from diffusers_schedules.schedulers.config import is_ours
+from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
+from diffusers_schedules.schedules.base import Schedule
+from diffusers_schedules.training.checkpoints import CONFIG_FILE, INDEX_FILE, LORA_FILE
+
+
+def from_any_config(config: Mapping[str, Any], **options: Any) -> LogSNRScheduler:
+    """The class of ours that wrote `config`, or `LogSNRScheduler` for a stock one."""
+    writers = [entry.name for entry in plugins.entries("scheduler") if entry.attr == config.get("_class_name")]
+    scheduler_class = plugins.scheduler_class(writers[0]) if writers and is_ours(config) else LogSNRScheduler
+    return scheduler_class.from_config(config, **options)
+
+
+def load_scheduler(what: Any) -> LogSNRScheduler:
+    """From a scheduler, schedule, config, plugin name, "name:key=value,…", config file, folder or Hub id."""
+    if isinstance(what, LogSNRScheduler):
+        return what
+    if isinstance(what, Schedule):
+        return LogSNRScheduler(what)
+    if isinstance(what, Mapping) or hasattr(what, "config"):
+        return from_any_config(getattr(what, "config", what))
+    name, options = parse_spec(str(what)) if not Path(what).exists() else ("", {})
+    known = {kind: [entry.name for entry in plugins.entries(kind)] for kind in ("scheduler", "schedule")}
+    if name in known["scheduler"]:
+        return plugins.scheduler_class(name)(**options)
+    if name in known["schedule"]:
+        shift = {key: options.pop(key) for key in ("resolution", "base_resolution") if key in options}
+        if "resolution" in inspect.signature(plugins.load("schedule", name)).parameters:
+            return LogSNRScheduler({"name": name, **options, **shift})
+        return LogSNRScheduler({"name": name, **options}, **shift)
+    if name and "/" not in name:
+        hint = suggestion(name, {*known["scheduler"], *known["schedule"]})
+        raise ValueError(f"{name!r} is no scheduler, schedule, file or Hub id. {hint}")
+    try:
+        return from_any_config(LogSNRScheduler.load_config(str(what), subfolder="scheduler"))
+    except OSError:
+        # Older repositories, and saved schedulers, keep the config at the top.
+        return from_any_config(LogSNRScheduler.load_config(str(what)))
+
+
+def parse_spec(text: str) -> tuple[str, dict[str, Any]]:
+    """Split "ddim:eta=1" into a name and its arguments."""
+    name, _, arguments = text.partition(":")
+    options = {}
+    for argument in filter(None, arguments.split(",")):
+        key, equals, value = argument.partition("=")
+        if not equals:
+            raise ValueError(f"Cannot read {text!r}; write name:key=value,key=value.")
+        try:
+            options[key.strip()] = json.loads(value)
+        except ValueError:
+            options[key.strip()] = value.strip()
+    return name, options
+
+
+def _device(name: str | None) -> torch.device:
+    best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name is None:
+        return best or torch.device("cpu")
+    check_choice("`device`", name.partition(":")[0], {"cpu", best.type if best else "cpu"})
+    return torch.device(name)
+
+
+def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dtype | None = None) -> Any:
+    """A pipeline, a checkpoint, or a LoRA that the trainer wrote, on the best device."""
+    folder = Path(model)
+    if (folder / LORA_FILE).exists() and (folder / CONFIG_FILE).exists() and not (folder / INDEX_FILE).exists():
+        base = json.loads((folder / CONFIG_FILE).read_text())["pretrained_model_name_or_path"]
+        pipe = DiffusionPipeline.from_pretrained(base, torch_dtype=dtype)
+        pipe.load_lora_weights(str(folder), weight_name=LORA_FILE)
+        pipe.scheduler = load_scheduler(folder)
+    elif folder.is_dir() and not (folder / INDEX_FILE).exists():
+        raise ValueError(f"{folder} has no {INDEX_FILE}; pass a pipeline folder, a checkpoint or a Hub id.")
+    else:
+        pipe = DiffusionPipeline.from_pretrained(str(model), torch_dtype=dtype)
+    if type(pipe).__name__ in ("ScoreSdeVePipeline", "DDIMPipeline", "PNDMPipeline"):
+        # These replace or bypass the scheduler that they are given.
+        pipe = LogSNRPipeline(pipe.unet, pipe.scheduler)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe.to(_device(device))
+
+
+def generate(
+    pipe: Any,
+    count: int,
+    batch_size: int,
+    seed: int,
+    prompts: Sequence[str] = (),
+    labels: Sequence[Any] = (),
+    **call: Any,
+) -> Iterator[list[Image.Image]]:
+    """Batches of images. Image i is drawn with seed + i, so it does not depend on the batch size."""
+    check_count("num_images", count)
+    check_count("batch_size", batch_size)
+    takes = inspect.signature(pipe.__call__).parameters
+    if not labels and pipe.config.get("class_names"):
+        labels = sorted(pipe.config["class_names"].values())
+    condition, values = ("prompt", prompts) if prompts else ("class_labels", labels) if labels else ("batch_size", ())
+    for name in (condition, *call):
+        if name not in takes:
+            needed = "prompt" if "prompt" in takes else "class_labels"
+            problem = f"needs `{needed}`" if name == "batch_size" else f"takes no `{name}`"
+            raise ValueError(f"This {type(pipe).__name__} {problem}.")
+    conditions, negative = cycle(values), call.pop("negative_prompt", None)
+    for start in range(0, count, batch_size):
+        generators = [torch.Generator().manual_seed(seed + index) for index in range(start, count)[:batch_size]]
+        value = list(islice(conditions, len(generators))) if values else len(generators)
+        unwanted = {} if negative is None else {"negative_prompt": [negative] * len(generators)}
+        yield pipe(generator=generators, **{condition: value}, **unwanted, **call).images

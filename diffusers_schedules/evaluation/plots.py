@@ -1,0 +1,105 @@
+"""Pictures of schedules."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+
+from diffusers_schedules import plugins
+from diffusers_schedules.evaluation.loading import load_scheduler
+from diffusers_schedules.losses.callbacks import LossCallback
+from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.schedules.processes import unit_alpha_sigma
+from diffusers_schedules.training.images import Record, decode, square
+
+TIMES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
+MAX_SIDE = 2048
+TIME_AXIS = "t (0 clean, 1 noisy)"
+
+
+def _literal(label: str) -> str:
+    """matplotlib reads text between dollar signs as a formula."""
+    return label.replace("$", r"\$")
+
+
+def _curves(figure: Any, schedulers: dict[str, LogSNRScheduler], callback: LossCallback, steps: int) -> None:
+    log_snr, alpha_bar, beta, density, weight, grid = figure.subplots(2, 3).flat
+    t, lines = torch.linspace(0, 1, 1001, dtype=torch.float64), []
+    for row, scheduler in enumerate(schedulers.values()):
+        schedule, levels = scheduler.schedule, scheduler.schedule.log_snr(t)
+        lines += log_snr.plot(t, levels)
+        alpha_bar.plot(t, schedule.alpha_bar(t))
+        betas = schedule.betas(len(scheduler))
+        beta.semilogy(torch.linspace(0, 1, len(betas))[1:], betas[1:])
+        density.plot(levels[1:-1], schedule.density(levels[1:-1]))
+        weight.semilogy(t[:-1], callback.factor(levels[:-1], scheduler.prediction))
+        sampler = copy.copy(scheduler)
+        sampler.set_timesteps(steps, mu=1.0 if sampler.config.get("use_dynamic_shifting") else None)
+        visited = sampler.log_snr(sampler.timesteps).clamp(min=-20)
+        grid.plot(visited, [-row] * len(visited), "o")
+    log_snr.set(title="log-SNR", xlabel=TIME_AXIS)
+    alpha_bar.set(title="ᾱ, the signal's share of the variance", xlabel=TIME_AXIS)
+    beta.set(title="β of each training step", xlabel=TIME_AXIS)
+    density.set(title="Where training draws noise levels", xlabel="log-SNR")
+    weight.set(title=f"Loss weight: {type(callback).__name__}", xlabel=TIME_AXIS, ylim=(1e-4, None))
+    grid.set(title=f"Where {steps} sampling steps fall", xlabel="log-SNR", yticks=[], ylim=(-len(schedulers), 1))
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    figure.legend(lines, map(_literal, schedulers), loc="outside upper center", ncols=min(4, len(lines)), frameon=False)
+
+
+def _noised(figure: Any, schedulers: dict[str, LogSNRScheduler], image: Image.Image | str | Path) -> None:
+    picture = decode(Record(str(image), image if isinstance(image, Image.Image) else str(image)))
+    pixels = torch.tensor(square(picture, min(*picture.size, MAX_SIDE), 3)).permute(1, 2, 0)
+    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0))
+    rows = figure.subplots(len(schedulers), len(TIMES), squeeze=False)
+    for row, (label, scheduler) in zip(rows, schedulers.items()):
+        for axes, t in zip(row, TIMES):
+            level = scheduler.schedule.log_snr(t)
+            alpha, sigma = unit_alpha_sigma(level)
+            axes.imshow(((alpha * pixels + sigma * noise) / 2 + 0.5).clamp(0, 1))
+            axes.set(xticks=[], yticks=[])
+            axes.set_title(f"t = {t:g}, log-SNR {level:.1f}", fontsize=8)
+        row[0].set_ylabel(_literal(label).replace(":", "\n"), fontsize=8)
+
+
+@torch.no_grad()
+def plot(
+    *schedules: Any,
+    image: Image.Image | str | Path | None = None,
+    callback: LossCallback | plugins.Spec = "min-snr",
+    num_inference_steps: int = 10,
+    labels: list[str] | None = None,
+    output: str | Path | None = None,
+) -> Figure:
+    """Compare schedules, and return the matplotlib figure.
+
+    Args:
+        *schedules: Schedulers, schedules, configs, plugin names such as "shifted-cosine:resolution=256", folders or
+            Hub ids.
+        image: Also show this image noised along each schedule, at its own resolution.
+        callback: The loss weight to draw, on each scheduler's prediction type.
+        output: Also save the figure here.
+    """
+    if not schedules or (labels and len(labels) != len(schedules)):
+        raise ValueError("Pass at least one schedule, and if you pass `labels`, one for each.")
+    schedulers: dict[str, LogSNRScheduler] = {}
+    for index, what in enumerate(schedules):
+        kind = what.get("_class_name", "config") if isinstance(what, Mapping) else type(what).__name__
+        label = labels[index] if labels else str(what) if isinstance(what, str | Path) else kind
+        schedulers[f"{label} ({index + 1})" if label in schedulers else label] = load_scheduler(what)
+    heights = [7, *([] if image is None else [2 * len(schedulers)])]
+    figure = Figure(figsize=(13, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat
+    weight = callback if isinstance(callback, LossCallback) else plugins.build("callback", callback)
+    _curves(parts[0], schedulers, weight, num_inference_steps)
+    if image is not None:
+        _noised(parts[1], schedulers, image)
+    if output is not None:
+        Path(output).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(output, dpi=100)
+    return figure

@@ -1,0 +1,195 @@
+import math
+
+import diffusers
+import pytest
+import torch
+from diffusers.training_utils import compute_snr
+from oracles import GAUSSIAN, four_schedulers
+from torch.testing import assert_close
+
+import diffusers_schedules as ds
+from diffusers_schedules.losses.bound import prior_term, reconstruction_term
+
+SNR = torch.tensor([0.25, 1, 5, 100], dtype=torch.float64)
+CALLBACKS = ["min-snr", "sigmoid", "p2", "debiased", "edm", "variational-bound"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("epsilon", [1, 1, 1, 0.05]), ("v_prediction", [0.2, 0.5, 0.8333, 0.0495]), ("sample", [0.25, 1, 5, 5])],
+)
+def test_min_snr_table(kind, expected):
+    for scheduler in four_schedulers(prediction_type=kind):
+        weights = ds.MinSNRCallback().weights(scheduler, scheduler.clock.timesteps(SNR.log()))
+        assert weights.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "rule"),
+    [
+        (ds.Prediction("epsilon"), 1 / SNR),
+        (ds.Prediction("v_prediction", "ve"), 1 / (1 + SNR)),
+        (ds.Prediction("flow_prediction", "flow"), 1 / (1 + SNR.sqrt()) ** 2),
+        (ds.Prediction("edm", "ve"), 1 / (SNR + 4)),
+    ],
+)
+def test_every_weight_follows_the_one_rule(prediction, rule):
+    on_x0 = [SNR.clamp(max=5), SNR / (1 + SNR / 5), SNR / (1 + SNR), SNR.sqrt(), SNR + 4, SNR / 2]
+    for name, weight in zip(CALLBACKS, on_x0):
+        assert_close(ds.callback_class(name)().factor(SNR.log(), prediction), weight * rule)
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize(
+    "stock",
+    [
+        diffusers.DDPMScheduler(),
+        diffusers.EulerDiscreteScheduler(prediction_type="v_prediction"),
+        diffusers.FlowMatchEulerDiscreteScheduler(),
+    ],
+    ids=["ddpm", "euler", "flow"],
+)
+def test_stock_schedulers_get_the_weights_of_their_import(stock, name):
+    timesteps, callback = torch.tensor([100.0, 400.5, 900]), ds.callback_class(name)()
+    ours = ds.LogSNRScheduler.from_config(stock.config)
+    assert_close(callback.weights(stock, timesteps), callback.weights(ours, timesteps), rtol=0.02, atol=0)
+
+
+def test_min_snr_matches_diffusers_formula():
+    stock, timesteps = diffusers.DDPMScheduler(), torch.arange(1000)
+    snr, weights = compute_snr(stock, timesteps), ds.MinSNRCallback().weights(stock, timesteps)
+    assert_close(weights, snr.clamp(max=5) / snr)
+    assert (weights < 0.9999).sum() == 130
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["v_prediction", "sample"])
+@pytest.mark.parametrize("make", [diffusers.DDIMScheduler, diffusers.EulerDiscreteScheduler, ds.LogSNRScheduler])
+def test_min_snr_at_zero_snr(make, kind, dtype):
+    scheduler, timesteps = make(rescale_betas_zero_snr=True, prediction_type=kind), torch.tensor([0, 999])
+    output = torch.full((2, 3), 300.0, dtype=dtype, requires_grad=True)
+    loss = ds.MinSNRCallback()(scheduler, output, torch.zeros_like(output), timesteps)
+    loss.backward()
+    assert ds.MinSNRCallback().weights(scheduler, timesteps)[1] == 1
+    assert loss.isfinite() and output.grad.isfinite().all() and output.grad[1].all()
+
+
+@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("name", CALLBACKS[:-1])
+def test_diffusion_loss_is_the_four_lines(index, name):
+    scheduler, callback = four_schedulers()[index], ds.callback_class(name)()
+    images, noise = torch.randn(2, 8, 3, 4)
+
+    def model(sample, timesteps, gain):
+        return gain * sample * timesteps[:, None, None] / 1000
+
+    timesteps = scheduler.sample_timesteps(8, torch.Generator().manual_seed(1))
+    output = model(scheduler.add_noise(images, noise, timesteps), timesteps, 2)
+    by_hand = callback(scheduler, output, scheduler.training_target(images, noise, timesteps), timesteps)
+    objective = ds.DiffusionLoss(scheduler, [callback])
+    assert_close(objective(model, images, noise=noise, generator=torch.Generator().manual_seed(1), gain=2), by_hand)
+
+
+def test_timesteps_cover_the_schedule_evenly():
+    timesteps = ds.LogSNRScheduler(num_train_timesteps=10, discrete_time=True).sample_timesteps(30)
+    assert timesteps.long().bincount().tolist() == [3] * 10
+    assert not ds.LearnedScheduler().sample_timesteps(4).requires_grad
+
+
+def drawn_levels(noise_sampler):
+    scheduler, seen = ds.ShiftedCosineScheduler(), []
+    ds.DiffusionLoss(scheduler, [], noise_sampler)(lambda x, t: seen.append(t) or x, torch.zeros(20_000, 1))
+    return seen[0], scheduler.log_snr(seen[0])
+
+
+def test_noise_samplers_draw_their_distributions():
+    log_sigma = -drawn_levels("log-normal")[1] / 2
+    logit = torch.logit(drawn_levels({"name": "logit-normal", "mean": 0.5})[0] / 999)
+    moments = [
+        log_sigma.mean(),
+        log_sigma.std(),
+        logit.mean(),
+        logit.std(),
+        drawn_levels("independent")[0].mean() / 999,
+    ]
+    assert [moment.item() for moment in moments] == pytest.approx([-1.2, 1.2, 0.5, 1, 0.5], abs=0.01)
+
+
+def loss_statistics(objective, model):
+    """Mean and variance of the one-sample loss, over an even spread of draws."""
+    objective.eval()
+    with torch.no_grad():
+        quantiles = (torch.arange(320)[:, None] + 0.5) / 320
+        losses = torch.stack([objective(model, 0.5 * torch.randn(1, 2000), quantiles=q) for q in quantiles])
+    return losses.mean().item(), losses.var().item()
+
+
+def test_adaptive_sampler_keeps_the_mean_and_lowers_the_variance():
+    scheduler = ds.ShiftedCosineScheduler()
+    objective, model = ds.DiffusionLoss(scheduler, ["min-snr"], "adaptive"), GAUSSIAN.model(scheduler)
+    mean, variance = loss_statistics(objective, model)
+    for _ in range(50):
+        objective.train()(model, 0.5 * torch.randn(64, 200))
+    new_mean, new_variance = loss_statistics(objective, model)
+    assert new_mean == pytest.approx(mean, rel=0.02)
+    assert new_variance < variance / 5
+
+
+def gaussian_bound(noisy, clean):
+    """The variational bound of N(0, 0.5²) data under its exact denoiser."""
+    diffusion = (torch.log1p(0.25 * clean.exp()) - torch.log1p(0.25 * noisy.exp())) / 2
+    return prior_term(torch.tensor(0.25), noisy) + diffusion + reconstruction_term(clean)
+
+
+def test_the_bound_reaches_the_entropy_of_8_bit_gaussian_data():
+    entropy = math.log(2 * math.pi * math.e * 0.25) / 2 + math.log(127.5)
+    assert gaussian_bound(*torch.tensor([-15.0, 10.0]).double()).item() == pytest.approx(entropy, abs=0.01)
+
+
+def test_learned_interior_lowers_the_variance_and_keeps_the_bound():
+    scheduler = ds.LearnedScheduler({"name": "geometric", "sigma_min": 0.005}, process="vp")
+    objective, model = ds.DiffusionLoss(scheduler), GAUSSIAN.model(scheduler)
+    mean, variance = loss_statistics(objective, model)
+    optimizer = torch.optim.Adam([scheduler.learned_curve.log_gains], 0.05)
+    for _ in range(150):
+        objective.train()(model, 0.5 * torch.randn(64, 200)).backward()
+        optimizer.step()
+        objective.zero_grad()
+    new_mean, new_variance = loss_statistics(objective, model)
+    exact = gaussian_bound(*scheduler.learned_curve.ends()).item()
+    assert (mean, new_mean) == pytest.approx((exact, exact), rel=0.01)
+    assert new_variance < variance / 5
+
+
+def test_learned_ends_get_the_gradient_of_the_bound_whatever_the_loss_weight():
+    scheduler = ds.LearnedScheduler()
+    scheduler.learned_curve.move_ends(-3.0, 6.0)
+    insets = scheduler.learned_curve.insets
+    # An imperfect network, so that the bound depends on both ends.
+    model = GAUSSIAN.model(scheduler)
+    noisy, clean = scheduler.learned_curve.ends()
+    extra = 0.3**2 * (torch.nn.functional.softplus(clean) - torch.nn.functional.softplus(noisy)) / 2
+    (expected,) = torch.autograd.grad(gaussian_bound(noisy, clean) + extra, insets)
+    ds.DiffusionLoss(scheduler, ["min-snr"])(lambda x, t: model(x, t) + 0.3, 0.5 * torch.randn(512, 4000)).backward()
+    assert_close(insets.grad, expected, rtol=0.1, atol=0.001)
+
+
+def test_a_learned_schedule_does_not_change_the_objective_of_a_hand_written_loop():
+    scheduler, means = ds.LearnedScheduler(), []
+    for _ in range(2):
+        timesteps = scheduler.sample_timesteps(20_000)
+        means.append(ds.MinSNRCallback().weights(scheduler, timesteps).mean().item())
+        scheduler.learned_curve.log_gains.data.normal_()
+    assert means[0] == pytest.approx(means[1], rel=0.01)
+
+
+def test_validation_loss_is_the_same_for_every_schedule_and_prediction():
+    images = 0.5 * torch.randn(16, 1000)
+    for scheduler in [
+        *four_schedulers(),
+        ds.LogSNRScheduler("linear", prediction_type="epsilon"),
+        ds.LogSNRScheduler("flow"),
+    ]:
+        losses = ds.validation_loss(GAUSSIAN.model(scheduler), scheduler, images, seed=5, batch_size=5)
+        exact = {level: (1 + math.exp(level)) / (4 + math.exp(level)) for level in range(-6, 7, 2)}
+        assert losses == pytest.approx(exact, rel=0.04)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from common import CACHE
 from torch import nn
 
 from diffusers_schedules.evaluation.distances import frechet_distance
 
 # Where Debian's dataset-fashion-mnist puts the four idx files.
 FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-CACHE = Path(__file__).parent / "cache"
 
 
 def load(split):

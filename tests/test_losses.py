@@ -193,3 +193,15 @@ def test_validation_loss_is_the_same_for_every_schedule_and_prediction():
         losses = ds.validation_loss(GAUSSIAN.model(scheduler), scheduler, images, seed=5, batch_size=5)
         exact = {level: (1 + math.exp(level)) / (4 + math.exp(level)) for level in range(-6, 7, 2)}
         assert losses == pytest.approx(exact, rel=0.04)
+
+
+def test_weights_follow_a_scheduler_that_a_script_changes():
+    stock, callback, timesteps = diffusers.DDPMScheduler(), ds.MinSNRCallback(), torch.tensor([3, 700])
+    for change in (
+        lambda: None,
+        lambda: stock.register_to_config(prediction_type="sample"),
+        lambda: setattr(stock, "alphas_cumprod", stock.alphas_cumprod / 2),
+        lambda: stock.alphas_cumprod.mul_(0.5),
+    ):
+        change()
+        assert_close(callback.weights(stock, timesteps), callback.weights(stock, timesteps.float()))

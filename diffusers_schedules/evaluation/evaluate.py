@@ -113,8 +113,9 @@ def evaluate(
     """
     check_count("num_images", num_images, least=2)
     check_count("likelihood_images", likelihood_images, least=0)
-    settings = data if isinstance(data, TrainingSettings) else TrainingSettings(dataset_name=data and str(data))
-    source = open_source(settings)
+    if not isinstance(data, TrainingSettings):
+        data = TrainingSettings(dataset_name=None if data is None else str(data))
+    source = open_source(data)
     available = 2 * num_images if isinstance(source, Stream) else len(source)
     if available < 4:
         raise ValueError(f"The data has {available} images; distances need at least 4.")

@@ -40,7 +40,7 @@ def load_scheduler(what: Any) -> LogSNRScheduler:
     if name in known["scheduler"]:
         return plugins.scheduler_class(name)(**options)
     if name in known["schedule"]:
-        shift = {key: options.pop(key) for key in ("resolution", "base_resolution") if key in options}
+        shift: dict[str, Any] = {key: options.pop(key) for key in ("resolution", "base_resolution") if key in options}
         if "resolution" in inspect.signature(plugins.load("schedule", name)).parameters:
             return LogSNRScheduler({"name": name, **options, **shift})
         return LogSNRScheduler({"name": name, **options}, **shift)

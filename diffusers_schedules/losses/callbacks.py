@@ -3,13 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_number
-from diffusers_schedules.losses.levels import read_levels
+from diffusers_schedules.losses.levels import fixed_chain, read_levels
+from diffusers_schedules.schedules.clock import StepTable
 from diffusers_schedules.schedules.modifiers import Reweighted
 from diffusers_schedules.schedules.predictions import Prediction
 
@@ -23,7 +25,7 @@ def mean_squared_errors(output: Tensor, target: Tensor) -> Tensor:
         raise ValueError(f"The model output has shape {tuple(output.shape)} but its target {tuple(target.shape)}.")
     dtype = torch.promote_types(output.dtype, torch.float32)
     errors = torch.nn.functional.mse_loss(output.to(dtype), target.to(dtype), reduction="none")
-    return errors.reshape(len(errors), -1).mean(1)
+    return errors.mean(tuple(range(1, errors.ndim))) if errors.ndim > 1 else errors
 
 
 class LossCallback(ABC):
@@ -45,6 +47,14 @@ class LossCallback(ABC):
 
     def weights(self, scheduler: Any, timesteps: Tensor) -> Tensor:
         """The float32 factor on each sample's mean squared error, for timesteps drawn as `scheduler` draws them."""
+        # Only a frozen callback is sure to give the same weights next time.
+        frozen = getattr(getattr(self, "__dataclass_params__", None), "frozen", False)
+        if frozen and StepTable.serves(timesteps) and (chain := fixed_chain(scheduler)):
+            table = vars(self).get("_table") or vars(self).setdefault("_table", StepTable())
+            return table.look_up(partial(self._weights, scheduler), chain[0], timesteps, *chain[1:])
+        return self._weights(scheduler, torch.as_tensor(timesteps))
+
+    def _weights(self, scheduler: Any, timesteps: Tensor) -> Tensor:
         with torch.no_grad():
             log_snr, prediction = read_levels(scheduler, timesteps)
             factor = self.factor(log_snr, prediction)
@@ -52,7 +62,7 @@ class LossCallback(ABC):
                 factor = factor * _evenly(scheduler, timesteps, log_snr)
             elif isinstance(drawn := getattr(scheduler, "learned_schedule", None), Reweighted):
                 factor = factor * drawn.importance(log_snr)
-        return factor.to(torch.as_tensor(timesteps).device, torch.float32)
+        return factor.to(timesteps.device, torch.float32)
 
     def __call__(self, scheduler: Any, output: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
         """The weighted mean squared error of a batch."""

@@ -40,6 +40,19 @@ def formula_clock(config: Any, prediction: Prediction) -> Clock | None:
     return None
 
 
+def fixed_chain(scheduler: Any) -> tuple[Any, ...] | None:
+    """If timesteps index a fixed chain: its length, then the objects that are replaced whenever it changes."""
+    held = vars(scheduler)
+    if "clock" in held:
+        usable = scheduler.clock.counts_from_zero and "learned_curve" not in held
+        return (scheduler.clock.last + 1, scheduler.clock) if usable else None
+    table, config = held.get("alphas_cumprod"), scheduler.config
+    # A table that was ever edited in place may be edited again.
+    if table is None or table.is_inference() or table._version or config.get("use_flow_sigmas"):
+        return None
+    return len(table), table, config
+
+
 def read_levels(scheduler: Any, timesteps: Tensor) -> tuple[Tensor, Prediction]:
     """log-SNR at `timesteps`, and what the network predicts."""
     if isinstance(prediction := vars(scheduler).get("prediction"), Prediction):
@@ -49,7 +62,7 @@ def read_levels(scheduler: Any, timesteps: Tensor) -> tuple[Tensor, Prediction]:
         return clock.log_snr(timesteps), prediction
     if not hasattr(scheduler, "alphas_cumprod"):
         raise ValueError(f"{type(scheduler).__name__} has no noise levels to weight; pass the training scheduler.")
-    # Read the table afresh: training scripts overwrite it.
+    # Use the table rather than the config: training scripts overwrite it.
     position = as_float64(timesteps)
     table = scheduler.alphas_cumprod.to(position.device, non_blocking=True)
     below, above = (torch.logit(table.take(index.long()).double()) for index in (position.floor(), position.ceil()))

@@ -16,7 +16,7 @@ from diffusers_schedules.losses.noise_samplers import low_discrepancy
 from diffusers_schedules.schedulers import config as stored
 from diffusers_schedules.schedulers import stock
 from diffusers_schedules.schedules.base import MAX_TRAIN_TIMESTEPS, Schedule, as_float64
-from diffusers_schedules.schedules.clock import Clock
+from diffusers_schedules.schedules.clock import Clock, StepTable
 from diffusers_schedules.schedules.curves import FlowSchedule, GeometricSchedule
 from diffusers_schedules.schedules.modifiers import Shifted, Truncated, ZeroTerminalSNR
 from diffusers_schedules.schedules.predictions import Prediction
@@ -94,6 +94,7 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         self._discrete_time = config["discrete_time"]
         if self._discrete_time and not self.clock.counts_steps:
             raise ValueError(f"`discrete_time` needs whole timesteps, and a model of {source} has none; leave it off.")
+        self._input_scales = StepTable()
         self._schedule = self._training_schedule(config)
         self._prepare(config)
 
@@ -185,9 +186,16 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         check_count("batch_size", batch_size)
         return self.timesteps_for(self.schedule, low_discrepancy(batch_size, generator)).to(device)
 
+    def _stacked_scales(self, timesteps: Tensor) -> Tensor:
+        return torch.stack(self.prediction.input_scales(self.log_snr(timesteps)), dim=1).float()
+
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         """What the network is fed at `timesteps`: one for all samples, or one for each."""
-        signal_scale, noise_scale = self.prediction.input_scales(self.log_snr(timesteps))
+        if StepTable.serves(timesteps) and self.clock.counts_from_zero and original_samples.dtype != torch.float64:
+            scales = self._input_scales.look_up(self._stacked_scales, int(self.clock.last) + 1, timesteps, self.clock)
+            signal_scale, noise_scale = scales.unbind(1)
+        else:
+            signal_scale, noise_scale = self.prediction.input_scales(self.log_snr(timesteps))
         return mix(signal_scale, original_samples, noise_scale, noise).to(original_samples.dtype)
 
     def scale_noise(self, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:

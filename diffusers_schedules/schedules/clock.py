@@ -1,5 +1,7 @@
 """Which timestep the network is told for a noise level."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +37,10 @@ class Clock:
         """Whether whole timesteps are the steps of a discrete chain."""
         return isinstance(self.last, int)
 
+    @property
+    def counts_from_zero(self) -> bool:
+        return self.counts_steps and self.first == 0
+
     def log_snr(self, timesteps: object) -> Tensor:
         position = as_float64(timesteps)
         if self.exponential:
@@ -56,3 +62,30 @@ class Clock:
             low, high = timesteps.aminmax()
             if not (low.item() >= 0 and high.item() <= self.last):
                 raise ValueError(f"`timesteps` run from {low:g} to {high:g}; keep them between 0 and {self.last}.")
+
+
+class StepTable:
+    """A function of whole timesteps, tabulated once, because one look-up is far quicker than its many tiny operations."""
+
+    def __init__(self) -> None:
+        self._depends_on: tuple[object, ...] = ()
+        self._values = torch.empty(0)
+
+    @staticmethod
+    def serves(timesteps: object) -> bool:
+        whole = isinstance(timesteps, Tensor) and timesteps.dtype == torch.long and timesteps.ndim == 1
+        return whole and not torch.compiler.is_compiling()
+
+    def look_up(
+        self, function: Callable[[Tensor], Tensor], count: int, timesteps: Tensor, *depends_on: object
+    ) -> Tensor:
+        """function(timesteps). The table is rebuilt when any object in `depends_on` is replaced."""
+        fresh = self._depends_on and all(map(operator.is_, depends_on, self._depends_on))
+        if not fresh or self._values.device != timesteps.device:
+            with torch.inference_mode(False):
+                values = function(torch.arange(count, dtype=torch.float64))
+                self._values, self._depends_on = values.to(timesteps.device, non_blocking=True), depends_on
+        try:
+            return self._values.index_select(0, timesteps)
+        except IndexError:
+            raise ValueError(f"`timesteps` are {timesteps.tolist()}; keep them between 0 and {count - 1}.") from None

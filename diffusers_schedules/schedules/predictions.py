@@ -98,7 +98,9 @@ class Prediction:
 
     def error_ratio(self, log_snr: Tensor) -> Tensor:
         """Squared error in x₀ for each unit of squared error in the output: the one rule behind every loss weight."""
-        return self.scales(log_snr).x0()[1].square()
+        alpha, sigma = unit_alpha_sigma(log_snr)
+        p, q = self._target(alpha, sigma)
+        return (sigma / (alpha * q - sigma * p)).square()
 
     def target(self, x0: Tensor, noise: Tensor, log_snr: object) -> Tensor:
         """What the network should output."""

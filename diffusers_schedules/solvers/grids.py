@@ -50,10 +50,10 @@ class Grid(ABC):
 class AutoGrid(Grid):
     """Even in u, with σ = `middle`·(u/(1 − u))^`spread`: few steps stay at high noise, and more reach further down."""
 
-    middle: float = 4.0
-    spread: float = 2.0
+    middle: float = 3.5
+    spread: float = 1.6
     # How long the final step is, in steps.
-    reach: float = 1.0
+    reach: float = 1.5
 
     def __post_init__(self) -> None:
         for name in ("middle", "spread", "reach"):

@@ -29,7 +29,7 @@ class Adams(Solver):
     corrector: bool = True
     memory: float = 2.4
     pivot: float = 1.0
-    power: float = 1.0
+    power: float = 1.1
 
     def __post_init__(self) -> None:
         check_count("order", self.order, 1, 4)
@@ -66,7 +66,8 @@ class Adams(Solver):
             weights[1:] += revision * (near[1:, None] >= max(min(3, self.order), 2))
         # At zero SNR ε̂ is the sample itself and says nothing of x₀, so the first step is taken from x̂₀ directly.
         first = first_order_step(levels[0], levels[1])
-        later = zip(pairwise(levels[1:]), weights[1:, : 1 + np.flatnonzero([True, *weights.any(0)[1:]])[-1]])
+        depth = max(1, np.count_nonzero(weights.any(axis=0)))
+        later = zip(pairwise(levels[1:]), weights[1:, :depth])
         return [
             Step(NOISE, first.sample, [0.0], denoised=first.history[0]),
             *(Step(NOISE, then.a / now.a, (then.a * row).tolist()) for (now, then), row in later),

@@ -25,3 +25,8 @@ def choose_column(
 
 def named(columns: Sequence[str], names: Sequence[str]) -> list[str]:
     return [column for column in columns if column.lower() in names]
+
+
+def as_text(cell: object) -> str | None:
+    """A label or caption; of several, the first."""
+    return None if cell is None else str(cell[0] if isinstance(cell, list) and cell else cell)

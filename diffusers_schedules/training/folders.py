@@ -13,7 +13,7 @@ from typing import Any
 
 from PIL import Image
 
-from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, choose_column, named
+from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, as_text, choose_column, named
 from diffusers_schedules.training.images import Record
 from diffusers_schedules.training.settings import TrainingSettings
 
@@ -75,12 +75,8 @@ def _key(path: str | Path) -> str:
     return unicodedata.normalize("NFC", os.path.normpath(path))
 
 
-def _text(value: Any) -> str | None:
-    return None if value is None else str(value[0] if isinstance(value, list) and value else value)
-
-
 def _described(images: list[str], tables: list[str], settings: TrainingSettings, needs_captions: bool) -> list[Record]:
-    rows = {}
+    rows: dict[str, dict[str, Any]] = {}
     for table in map(Path, tables):
         for row in _rows(table):
             if not row.get("file_name"):
@@ -98,13 +94,15 @@ def _described(images: list[str], tables: list[str], settings: TrainingSettings,
     label = choose_column("label_column", settings.label_column, columns, labels, settings.class_conditional)
     caption = choose_column("caption_column", settings.caption_column, columns, captions, needs_captions)
     described = ((path, rows[_key(path)]) for path in images)
-    return [Record(path, path, _text(row.get(label or "")), _text(row.get(caption or ""))) for path, row in described]
+    return [
+        Record(path, path, as_text(row.get(label or "")), as_text(row.get(caption or ""))) for path, row in described
+    ]
 
 
 def read_folder(root: Path, settings: TrainingSettings, needs_captions: bool) -> list[Record]:
     if not root.is_dir():
         raise ValueError(f"`train_data_dir` {root} is not a folder.")
-    subfolders = {path.name for path in root.iterdir() if path.is_dir()}
+    subfolders = {path.name for path in root.iterdir() if path.is_dir() and path.name[0] != "."} - {*DESKTOP_LITTER}
     if settings.split in subfolders and len(subfolders - SPLITS - {settings.split}) == 0:
         loose = [path for path in root.iterdir() if path.suffix.lower() in Image.registered_extensions()]
         root = root if loose or any((root / name).exists() for name in METADATA_FILES) else root / settings.split

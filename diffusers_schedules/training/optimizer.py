@@ -73,7 +73,8 @@ class MuonAdamW(torch.optim.AdamW):
 
 
 def build_optimizer(model: nn.Module, objective: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
-    hidden, others = [], []
+    hidden: list[Tensor] = []
+    others: list[Tensor] = []
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, weight in model.named_parameters():
         is_hidden = weight.ndim > 1 and weight not in embeddings and not name.startswith(("conv_in.", "conv_out."))

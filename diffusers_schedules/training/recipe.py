@@ -57,7 +57,8 @@ def resolve(
     )
     if from_scratch and not settings.model_config_name_or_path:
         settings = with_defaults(settings, model_size="base" if on_gpu and own_data else "small")
-    assert settings.train_batch_size and settings.resolution
+    side = settings.resolution
+    assert settings.train_batch_size and side
     epoch = steps_per_epoch(data, settings.train_batch_size * settings.gradient_accumulation_steps * processes) or 0
     by_epochs = epoch * (settings.num_epochs or 100) if own_data or settings.num_epochs else SAMPLE_STEPS
     steps = settings.max_train_steps or by_epochs
@@ -70,8 +71,8 @@ def resolve(
         callback="min-snr",
     )
     if from_scratch and issubclass(plugins.scheduler_class(str(settings.scheduler)), VEGeometricScheduler):
-        count = max(2, min(SCALE_SAMPLES, 2**24 // settings.resolution**2))
-        sigma_data, sigma_max = data_scales(pixels_of(spread_sample(source, count), settings.resolution, data.channels))
+        count = max(2, min(SCALE_SAMPLES, 2**24 // side**2))
+        sigma_data, sigma_max = data_scales(pixels_of(spread_sample(source, count), side, data.channels))
         return with_defaults(settings, sigma_data=sigma_data, sigma_max=sigma_max)
     return settings if stock_betas else with_defaults(settings, base_resolution=BASE_RESOLUTION)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, choose_column, named
+from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, as_text, choose_column, named
 from diffusers_schedules.training.folders import read_folder
 from diffusers_schedules.training.images import Record
 from diffusers_schedules.training.settings import TrainingSettings
@@ -58,8 +58,7 @@ class Table:
             image = image["bytes"] or self._contents(image.get("path"))
         if self.class_names and label is not None:
             label = self.class_names[label] if label >= 0 else None
-        caption = caption[0] if isinstance(caption, list) and caption else caption
-        return Record(name, image, None if label is None else str(label), caption)
+        return Record(name, image, as_text(label), as_text(caption))
 
     @staticmethod
     def _contents(path: str | None) -> str | bytes | None:

@@ -37,9 +37,7 @@ class Task(ABC):
         """Write what users load."""
 
     def to(self, device: torch.device, frozen_dtype: torch.dtype) -> None:
-        self.model.to(device)
-        if device.type == "cuda":
-            torch.nn.Module.to(self.model, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        torch.nn.Module.to(self.model, device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 class PixelTask(Task):

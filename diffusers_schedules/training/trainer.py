@@ -88,10 +88,17 @@ class Trainer:
             chooser = np.random.default_rng(derived_seed(HELD_OUT))
             held_out = chooser.choice(data.count or 0, VALIDATION_IMAGES, replace=False).tolist()
         self.batches = Batches(
-            *(source, settings.seed, settings.resolution, self.task.channels),
-            *(settings.center_crop, settings.random_flip),
-            *(settings.train_batch_size, settings.gradient_accumulation_steps),
-            *(accelerator.process_index, accelerator.num_processes, held_out),
+            source,
+            seed=settings.seed,
+            side=settings.resolution,
+            channels=self.task.channels,
+            center_crop=settings.center_crop,
+            random_flip=settings.random_flip,
+            size=settings.train_batch_size,
+            accumulation=settings.gradient_accumulation_steps,
+            rank=accelerator.process_index,
+            processes=accelerator.num_processes,
+            held_out=held_out,
         )
         if held_out and not isinstance(source, Stream):
             self.validation = pick(source, held_out)
@@ -207,7 +214,9 @@ class Trainer:
                 for start in range(0, len(self.validation), fixed.size)
             ]
             samples, conditions = zip(*parts)
-            given = {name: torch.cat([condition[name] for condition in conditions]) for name in conditions[0]}
+            given: dict[str, Any] = {
+                name: torch.cat([condition[name] for condition in conditions]) for name in conditions[0]
+            }
             totals = validation_loss(
                 self.task.model, self.scheduler, torch.cat(samples), batch_size=fixed.size, **given
             )
@@ -236,9 +245,10 @@ class Trainer:
 
         self.folder.publish(write)
         for tracker in self.accelerator.trackers:
-            if tracker.name in ("tensorboard", "wandb"):
-                picture = np.array(sheet)[None] if tracker.name == "tensorboard" else [sheet]
-                tracker.log_images({"samples": picture}, step=self.learner.step)
+            if tracker.name == "tensorboard":
+                tracker.writer.add_image("samples", np.array(sheet), self.learner.step, dataformats="HWC")
+            elif tracker.name == "wandb":
+                tracker.log_images({"samples": [sheet]}, step=self.learner.step)
 
 
 def train(settings: TrainingSettings | None = None, **overrides: Any) -> Path:

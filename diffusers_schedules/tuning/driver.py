@@ -90,7 +90,8 @@ class Driver:
 
     def _skippable(self, model: torch.nn.Module) -> torch.nn.Module:
         """The same weights, behind a `forward` that repeats its last answer while nobody is listening."""
-        twin, last = copy.copy(model), []
+        twin = copy.copy(model)
+        last: list[Any] = []
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if not (self._skipping and last):

@@ -1,0 +1,4 @@
+from diffusers_schedules.cli import main
+
+if __name__ == "__main__":
+    main()

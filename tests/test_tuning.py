@@ -1,0 +1,158 @@
+import json
+
+import diffusers
+import pytest
+import tiny
+import torch
+from oracles import GAUSSIAN, Mixture, loop, rms
+from torch.testing import assert_close
+
+import diffusers_schedules as ds
+from diffusers_schedules.schedulers.tuned import encode, term_counts
+from diffusers_schedules.solvers.spectrum import Spectrum
+
+SMALL = {"budget": 400, "batch_size": 4, "progress": False}
+
+
+def prepared(name, data=GAUSSIAN):
+    pipe, arguments = tiny.PIPELINES[name]()
+    untuned = ds.LogSNRScheduler.from_config(pipe.scheduler.config)
+    tiny.make_exact(pipe, data, untuned, blend=0.002)
+    return pipe, {key: value for key, value in arguments.items() if key != "batch_size"}, untuned
+
+
+def states(pipe, arguments, *runs):
+    return [tiny.final_state(pipe, arguments, steps) for pipe.scheduler, steps in runs]
+
+
+@pytest.mark.parametrize("name", tiny.FROM_NOISE)
+def test_tuning_helps_on_new_noise_and_leaves_the_pipeline_alone(name, tmp_path):
+    pipe, arguments, untuned = prepared(name, Mixture((-0.3, 0.4), 0.4))
+    # diffusers adds attributes of its own to a model on its first call.
+    pipe(**arguments, num_inference_steps=2, output_type="np")
+    before = dict(vars(pipe)), dict(vars(tiny.denoiser_of(pipe))), torch.get_rng_state()
+    ds.tune(pipe, 3, **SMALL, **arguments).save_pretrained(tmp_path)
+    assert (vars(pipe), vars(tiny.denoiser_of(pipe))) == before[:2] and torch.equal(torch.get_rng_state(), before[2])
+    tuned = ds.TunedScheduler.from_pretrained(tmp_path)
+    truth, plain, fitted = states(pipe, arguments, (untuned, 60), (untuned, 3), (tuned, 3))
+    assert rms(fitted - truth) < 0.6 * rms(plain - truth)
+    assert tuned.report[3]["after"] < tuned.report[3]["before"]
+    assert "3 steps" in repr(tuned) and len(repr(tuned)) < 300
+
+
+@pytest.fixture(scope="module")
+def tuned_sd():
+    pipe, arguments, untuned = prepared("stable_diffusion")
+    return pipe, arguments, untuned, ds.tune(pipe, [3, 5], **SMALL, **arguments)
+
+
+def test_other_step_counts_and_shapes_get_the_untuned_solver(tuned_sd):
+    pipe, arguments, untuned, tuned = tuned_sd
+    for changed, steps in (({}, 4), ({"height": 16, "width": 8}, 5)):
+        assert_close(*states(pipe, arguments | changed, (tuned, steps), (untuned, steps)))
+    for steps in (3, 5):
+        assert not torch.allclose(*states(pipe, arguments, (tuned, steps), (untuned, steps)), atol=1e-3)
+
+
+def test_img2img_gets_the_untuned_solver(tuned_sd):
+    pipe, arguments, untuned = prepared("sd-img2img")
+    assert_close(*states(pipe, arguments, (tuned_sd[3], 5), (untuned, 5)))
+
+
+def test_a_loop_that_copies_its_timesteps_keeps_them_and_gets_the_untuned_solver(tuned_sd):
+    _, _, untuned, tuned = tuned_sd
+    tuned.set_timesteps(5)
+    timesteps, state = tuned.timesteps.tolist(), (noise := torch.randn(1, 7))
+    for timestep in timesteps:
+        state = tuned.step(GAUSSIAN.model(untuned)(state, timestep), timestep, state).prev_sample
+    untuned.set_timesteps(timesteps=timesteps)
+    assert_close(state, loop(untuned, GAUSSIAN.model(untuned), noise))
+
+
+def test_flux_at_another_size_gets_the_untuned_solver():
+    pipe, arguments, untuned = prepared("flux")
+    tuned = ds.tune(pipe, 3, **SMALL, **arguments)
+    assert_close(*states(pipe, arguments | {"height": 16}, (tuned, 3), (untuned, 3)))
+
+
+def test_a_fit_that_does_not_help_is_dropped(monkeypatch):
+    pipe, arguments, untuned = prepared("ddpm")
+    monkeypatch.setattr(
+        "diffusers_schedules.tuning.fit._least_squares",
+        lambda spectrum, terms, _: torch.ones(len(terms), spectrum.band_count),
+    )
+    tuned = ds.tune(pipe, 3, **SMALL)
+    assert_close(*states(pipe, arguments, (tuned, 3), (untuned, 3)))
+    assert tuned.report[3]["after"] == tuned.report[3]["before"]
+
+
+def test_an_interrupted_run_leaves_the_pipeline_alone():
+    pipe, _ = tiny.ddpm()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pipe.unet.register_forward_hook(interrupt)
+    before = dict(vars(pipe)), dict(vars(pipe.unet))
+    with pytest.raises(KeyboardInterrupt):
+        ds.tune(pipe, 3, **SMALL)
+    assert (vars(pipe), vars(pipe.unet)) == before
+
+
+def test_tuning_keeps_to_its_budget_and_shares_references():
+    pipe, _ = tiny.ddpm()
+    counted = []
+    pipe.unet.conv_in.register_forward_hook(lambda module, args, output: counted.append(len(output)))
+    ds.tune(pipe, 4, **SMALL | {"budget": 1000})
+    alone = sum(counted)
+    ds.tune(pipe, [3, 4], **SMALL | {"budget": 1000})
+    assert 700 < alone <= 1050 and sum(counted) - alone < 1.7 * alone
+
+
+def test_the_largest_tuned_scheduler_is_under_a_megabyte():
+    spectrum = Spectrum((32, 128, 128), torch.device("cpu"))
+    fits = {
+        str(count): {
+            "log_snr": [0.1] * count,
+            "request": [],
+            "gains": encode(torch.rand(sum(term_counts(count)), spectrum.band_count)),
+        }
+        for count in range(25, 33)
+    }
+    tuned = {"shape": spectrum.shape, "mean": encode(spectrum.coarse(torch.rand(spectrum.shape))), "fits": fits}
+    assert len(ds.TunedScheduler(tuned=tuned).to_json_string()) < 1_000_000
+
+
+def test_a_damaged_config_is_refused(tuned_sd):
+    config = json.loads(tuned_sd[3].to_json_string())
+    config["tuned"]["fits"]["3"]["gains"] = config["tuned"]["fits"]["3"]["gains"][:-16]
+    with pytest.raises(ValueError, match="damaged"):
+        ds.TunedScheduler.from_config(config)
+
+
+def test_text_prompts_and_a_saved_pipeline(tmp_path):
+    pipe = tiny.text_to_image(tmp_path / "base")
+    pipe.scheduler = ds.tune(pipe, 3, **SMALL, prompt=list("abcdefgh"), negative_prompt="z", guidance_scale=2.0)
+    pipe.save_pretrained(tmp_path / "tuned")
+    again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "tuned")
+    assert again.scheduler.report == pipe.scheduler.report
+    assert_close(*(tiny.final_state(p, {"prompt": "q"}, 3) for p in (pipe, again)))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("dit", {}, "class_labels"),
+        ("ddpm", {"promt": "a"}, "promt"),
+        ("ddpm", {"num_inference_steps": 99}, "num_inference_steps"),
+    ],
+)
+def test_bad_arguments_are_named(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ds.tune(tiny.PIPELINES[name]()[0], **arguments, **SMALL)
+
+
+def test_img2img_cannot_be_tuned():
+    pipe, arguments, _ = prepared("sd-img2img")
+    with pytest.raises(ValueError, match="pure noise"):
+        ds.tune(pipe, 3, **SMALL, **arguments)

@@ -32,7 +32,7 @@ STOCK = {
     "UniPC 3 Karras": (UniPCMultistepScheduler, THIRD | KARRAS),
     "DEIS": (DEISMultistepScheduler, {"timestep_spacing": "linspace"}),
 }
-CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 64
+CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 48
 # Neither tuning nor the choice of defaults used these seeds.
 FIRST_SEED = 10_000
 
@@ -67,7 +67,9 @@ class Bench:
         self.default = ds.LogSNRScheduler.from_config(self.source.config)
         self.folder = CACHE / "sampling" / args.name
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.reference = self.run("reference", self.default, REFERENCE_CALLS, args.noises)
+        self.reference = self.run(
+            "reference", ds.LogSNRScheduler.from_config(self.source.config, grid="karras"), REFERENCE_CALLS, args.noises
+        )
 
     def stock(self, name):
         scheduler_class, options = STOCK[name]
@@ -92,14 +94,14 @@ class Bench:
         return {"sampler": name, "calls": calls, "rmse": rmse, "dino": dino, "seconds_per_image": seconds}
 
     def stock_rows(self, calls, noises, screen):
-        """Every configuration on `screen` noises, then the two best by each measure on all."""
+        """Every configuration on `screen` noises, then the best by each measure on all."""
         rows = []
         for name in STOCK:
             try:
                 rows.append(self.errors(name, self.stock(name), calls, screen))
             except IndexError:
                 print(f"{name} fails at {calls} calls on this schedule")
-        best = {row["sampler"] for key in ("rmse", "dino") for row in sorted(rows, key=lambda row: row[key])[:2]}
+        best = {row["sampler"] for key in ("rmse", "dino") for row in sorted(rows, key=lambda row: row[key])[:1]}
         return (
             rows if screen == noises else [self.errors(name, self.stock(name), calls, noises) for name in sorted(best)]
         )
@@ -170,11 +172,12 @@ def main():
         name, tuned = f"tuned, budget {args.large_budget}", bench.tuned(TUNED_CALLS, args.large_budget)
         rows += [bench.errors(name, tuned, calls, args.noises) for calls in TUNED_CALLS]
     rows.sort(key=lambda row: row["calls"])
-    independent = ds.LogSNRScheduler.from_config(bench.source.config, solver="heun", grid="karras")
-    check = bench.errors("Heun", independent, 64, min(screen, 8))["rmse"]
+    check = bench.errors(
+        "check", bench.stock("DPM++ 3M Karras" if bench.default.config.source else "DPM++ 3M"), 80, screen
+    )["rmse"]
 
     print_table(list(rows[0]), [row.values() for row in rows])
-    print(f"The reference agrees with 64 Heun steps to {check:.2g} RMSE.")
+    print(f"The reference agrees with 80 steps of stock DPM++ 3M to {check:.2g} RMSE.")
     write_result(
         RESULTS / f"sampling-{args.name}.json", {"noises": args.noises, "reference_check": check, "rows": rows}
     )

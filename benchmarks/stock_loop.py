@@ -25,7 +25,13 @@ class StockRun:
     def __init__(self, unet_config, dataset, batch_size, steps, learning_rate, precision, objective=None, workers=0):
         self.accelerator, ours = Accelerator(mixed_precision=precision), ds.TrainingSettings()
         self.unet, self.scheduler, self.objective = UNet2DModel.from_config(unet_config), DDPMScheduler(), objective
-        self.ema = EMAModel(self.unet.parameters(), ours.ema_max_decay, use_ema_warmup=True, power=ours.ema_power)
+        self.ema = EMAModel(
+            self.unet.parameters(),
+            ours.ema_max_decay,
+            use_ema_warmup=True,
+            inv_gamma=ours.ema_inv_gamma,
+            power=ours.ema_power,
+        )
         optimizer = torch.optim.AdamW(self.unet.parameters(), learning_rate, (0.95, 0.999), weight_decay=1e-6)
         curve = get_scheduler(ours.lr_scheduler, optimizer, num_warmup_steps=steps // 20, num_training_steps=steps)
         loader = stock_loader(dataset, batch_size, unet_config["in_channels"], workers)

@@ -19,7 +19,7 @@ def compare_ranks(learner):
         first, second = accelerator.gather(value.detach().reshape(1, -1))
         assert torch.equal(first, second)
     # Different data and tolerances make the ranks take different numbers of steps.
-    images, tolerance = torch.randn(1, 3, 8, 8), 0.5 / 50**accelerator.process_index
+    images, tolerance = torch.randn(1, 3, 8, 8), (0.5, 1e-6)[accelerator.process_index]
     wrapped = torch.nn.parallel.DistributedDataParallel(learner.task.model)
     bits, report = ds.bits_per_dim(wrapped, learner.objective.scheduler, images, tolerance=tolerance)
     assert bits.isfinite().all() and len(accelerator.gather(torch.tensor([report.calls])).unique()) == 2

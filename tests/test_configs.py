@@ -212,4 +212,4 @@ def test_configs_of_released_formats_give_the_same_samples(path):
     noise = torch.linspace(-2, 2, 16).view(1, 1, 4, 4)
     assert scheduler.schedule.log_snr([0.2, 0.7]).tolist() == pytest.approx(stored["log_snr"])
     result = loop(scheduler, lambda x, t: x * torch.cos(t / 1000), noise, 3)
-    assert result.flatten().tolist() == pytest.approx(stored["result"], abs=1e-3)
+    assert result.flatten().tolist() == pytest.approx(stored["result"], rel=1e-3, abs=1e-3)

@@ -24,9 +24,9 @@ SD = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012
         ("ddim", 1),
         ("heun", 2),
         ("dpm-solver++", 2),
-        ({"name": "adams", "order": 2, "corrector": False}, 2),
-        ({"name": "adams", "order": 2}, 2),
-        ("adams", 3),
+        ("adams", 2),
+        ({"name": "adams", "corrector": False}, 2),
+        ({"name": "adams", "order": 3}, 3),
     ],
     ids=str,
 )

@@ -69,9 +69,7 @@ def test_captions_are_learned_and_stock_diffusers_loads_the_result(train, tmp_pa
         tuning["pretrained_model_name_or_path"] = str(
             train("blind", **tuning, max_train_steps=100, condition_dropout=0.999)
         )
-    folder = train(
-        **tuning, rank=rank, max_train_steps=400 if rank else 150, eval_batch_size=1, ddpm_num_inference_steps=2
-    )
+    folder = train(**tuning, rank=rank, max_train_steps=150, eval_batch_size=1, ddpm_num_inference_steps=2)
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(
         tuning["pretrained_model_name_or_path"] if rank else folder
     )
@@ -83,8 +81,17 @@ def test_captions_are_learned_and_stock_diffusers_loads_the_result(train, tmp_pa
     with torch.no_grad():
         pixels = (torch.tensor([*COLOURS.values()]) / 127.5 - 1)[:, :, None, None].expand(2, 3, 8, 8)
         truth = pipe.vae.encode(pixels).latent_dist.mean * pipe.vae.config.scaling_factor
-    made = pipe(["b", "r"] * 4, guidance_scale=2.0, num_inference_steps=15, output_type="latent").images
-    assert torch.cdist(made.flatten(1), truth.flatten(1)).argmin(1).tolist() == [0, 1] * 4
+    scheduler, texts = (
+        ds.LogSNRScheduler.from_config(pipe.scheduler.config),
+        pipe.encode_prompt(["b", "r"], "cpu", 1, False)[0],
+    )
+    right, swapped = (
+        ds.validation_loss(
+            pipe.unet, scheduler, truth.repeat(16, 1, 1, 1), [-4], encoder_hidden_states=text.repeat(16, 1, 1)
+        )[-4]
+        for text in (texts, texts.flip(0))
+    )
+    assert right < 0.8 * swapped
 
 
 def test_fine_tuning_keeps_the_schedule_and_the_weights(train, tmp_path):

@@ -54,7 +54,7 @@ def dit():
 def stable_diffusion(kind=diffusers.StableDiffusionPipeline, **parts):
     pipe = kind(
         vae=diffusers.AutoencoderKL(**CODER),
-        unet=diffusers.UNet2DConditionModel(**ATTENDING),
+        unet=parts.pop("unet", None) or diffusers.UNet2DConditionModel(**ATTENDING),
         scheduler=diffusers.PNDMScheduler(**SD_BETAS, skip_prk_steps=True),
         requires_safety_checker=False,
         **absent("text_encoder", "tokenizer", "safety_checker", "feature_extractor") | parts,
@@ -190,8 +190,12 @@ def text_to_image(folder):
         bos_token_id=0,
         eos_token_id=1,
     )
-    pipe, _ = stable_diffusion(tokenizer=tokenizer, text_encoder=transformers.CLIPTextModel(config))
-    pipe.vae.register_to_config(scaling_factor=2.0)
+    # Attention at full resolution and on the way out, or a LoRA could hardly reach the output.
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("CrossAttnUpBlock2D",)}
+    unet = diffusers.UNet2DConditionModel(**ATTENDING | blocks | {"block_out_channels": (16,)})
+    pipe, _ = stable_diffusion(unet=unet, tokenizer=tokenizer, text_encoder=transformers.CLIPTextModel(config))
+    pipe.scheduler.register_to_config(prediction_type="v_prediction")
+    pipe.vae.register_to_config(scaling_factor=5.0)
     pipe.vae.quant_conv.bias.data[4:] = -10
     pipe.save_pretrained(folder)
     return pipe

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import diffusers
 import torch
 from diffusers import ConfigMixin, SchedulerMixin
 from diffusers.configuration_utils import FrozenDict
@@ -90,7 +91,8 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         config["process"] = self.prediction.process
         config["prediction_type"] = config["prediction_type"] or self.prediction.prediction_type
         config.setdefault("beta_schedule", stored.NOT_BETAS)
-        self._internal_dict = FrozenDict(config | {"format_version": stored.FORMAT_VERSION, "_class_name": name})
+        config |= {"format_version": stored.FORMAT_VERSION, "_class_name": name}
+        self._internal_dict = FrozenDict(config)
         self._discrete_time = config["discrete_time"]
         if self._discrete_time and not self.clock.counts_steps:
             raise ValueError(f"`discrete_time` needs whole timesteps, and a model of {source} has none; leave it off.")
@@ -157,6 +159,11 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         """ᾱ at each of the `num_train_timesteps` timesteps."""
         return self.clock.schedule.alpha_bar(torch.linspace(0, 1, len(self), dtype=torch.float64)).float()
 
+    @property
+    def betas(self) -> Tensor:
+        """β at each of the `num_train_timesteps` timesteps."""
+        return self.clock.schedule.betas(len(self)).float()
+
     def __len__(self) -> int:
         return int(self.config["num_train_timesteps"])
 
@@ -212,4 +219,11 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
 
     def register_to_config(self, **kwargs: Any) -> None:
         """Rebuild with changed keys, as training scripts expect of `register_to_config(prediction_type=...)`."""
-        self._configure(stored.carried_over(self.config, type(self).__name__), kwargs)
+        options = {key: kwargs.pop(key) for key in (*stored.DEFAULTS, *self.own_defaults) if key in kwargs}
+        self._configure(stored.carried_over(self.config, type(self).__name__) | kwargs, options)
+
+    @property
+    def compatibles(self) -> list[Any]:
+        """The stock classes whose own `from_config` keeps this curve."""
+        on_betas = self.config["beta_schedule"] != stored.NOT_BETAS and self.clock.counts_from_zero
+        return [getattr(diffusers, name) for name in ("DDPMScheduler", "DDIMScheduler") if on_betas]

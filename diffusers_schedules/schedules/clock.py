@@ -65,7 +65,7 @@ class Clock:
 
 
 class StepTable:
-    """A function of whole timesteps, tabulated once, because one look-up is far quicker than its many tiny operations."""
+    """A function of whole timesteps, tabulated: one look-up is far quicker than its many tiny operations."""
 
     def __init__(self) -> None:
         self._depends_on: tuple[object, ...] = ()

@@ -50,20 +50,22 @@ class Grid(ABC):
 class AutoGrid(Grid):
     """Even in u, with σ = `middle`·(u/(1 − u))^`spread`: few steps stay at high noise, and more reach further down."""
 
-    middle: float = 3.5
-    spread: float = 1.6
-    # How long the final step is, in steps.
-    reach: float = 1.5
+    middle: float = 3.2
+    spread: float = 1.7
 
     def __post_init__(self) -> None:
-        for name in ("middle", "spread", "reach"):
-            check_number(name, getattr(self, name), above=0)
+        check_number("middle", self.middle, above=0)
+        check_number("spread", self.spread, above=0)
 
     def levels(self, count: int, span: Span) -> Tensor:
-        centre, width = span.shift - 2 * math.log(self.middle), 2 * self.spread
-        first, floor = (1 / (1 + math.exp((end - centre) / width)) for end in (span.capped(NOISY_ENOUGH), span.clean))
-        last = max(floor, first * self.reach / (count - 1 + self.reach))
-        return centre - width * torch.logit(_even(first, last, count))
+        centre, width, noisy = -2 * math.log(self.middle), 2 * self.spread, span.capped(NOISY_ENOUGH)
+        # A shift moves the noisy end alone: however large the image, its finest detail forms at the same levels.
+        shift = max(span.shift, (noisy - span.clean) / 2)
+        first, floor = (1 / (1 + math.exp((end - centre) / width)) for end in (noisy - shift, span.clean))
+        # The final step, in steps. A short run does better to spend its calls higher up, and leap at the end.
+        reach = 1 + 3 / max(count, 4)
+        last = max(floor, first * reach / (count - 1 + reach))
+        return centre - width * torch.logit(_even(first, last, count)) + _even(shift, 0, count)
 
 
 @dataclass(frozen=True)

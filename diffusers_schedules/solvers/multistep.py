@@ -13,28 +13,29 @@ from diffusers_schedules.solvers.plan import NOISE, Level, Solver, Step
 from diffusers_schedules.solvers.single_step import first_order_step
 
 QUADRATURE = np.polynomial.legendre.leggauss(12)
+# Step lengths in log-SNR: the longest with which a grid counts as steady, and the longest that is ever corrected.
+LONGEST_STEADY, LONGEST_CORRECTED = 1.25, 2.0
+FEWEST_CORRECTED = 16
 
 
 @dataclass(frozen=True)
 class Adams(Solver):
-    """An Adams predictor-corrector on ε̂, integrated over σ/α, whose order follows the length of the steps.
+    """An Adams predictor-corrector on ε̂, integrated over σ/α.
 
     ε̂ is extrapolated as a polynomial in 1/(1 + (σ/`pivot`)^`power`), which flattens at high noise as ε̂ itself does;
-    extrapolating x̂₀ would multiply the network's error by σ. The corrector revises each step with the next call, which
-    costs nothing and adds an order. Beyond the last two, calls count only within `memory` of the present in log-SNR,
-    because high orders blow up on long steps.
+    extrapolating x̂₀ would multiply the network's error by σ. The corrector revises each step with the next call, at no
+    cost. It is unstable on long steps, so by default it is used only if the noisy half of the grid has none.
     """
 
-    order: int = 3
-    corrector: bool = True
-    memory: float = 2.4
+    order: int = 2
+    corrector: bool | None = None
     pivot: float = 1.0
     power: float = 1.1
 
     def __post_init__(self) -> None:
         check_count("order", self.order, 1, 4)
-        for name in ("memory", "pivot", "power"):
-            check_number(name, getattr(self, name), above=0)
+        check_number("pivot", self.pivot, above=0)
+        check_number("power", self.power, above=0)
 
     def _integrals(self, sigmas: np.ndarray, newest: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Row i: the weights of `counts[i]` calls, from `newest[i]` backwards, in ∫ ε̂ dσ over step i."""
@@ -42,13 +43,14 @@ class Adams(Solver):
         low, high = sigmas[: len(newest), None] ** 0.25, sigmas[1 : len(newest) + 1, None] ** 0.25
         roots = low + (high - low) * (QUADRATURE[0] + 1) / 2
         measure = 2 * roots**3 * (high - low) * QUADRATURE[1]
-        points, nodes = (1 / (1 + (sigma / self.pivot) ** self.power) for sigma in (roots**4, sigmas))
+        past = sigmas[(newest[:, None] - np.arange(self.order)).clip(min=0)]
+        points, nodes = (1 / (1 + (sigma / self.pivot) ** self.power) for sigma in (roots**4, past))
         weights = np.zeros((len(newest), self.order + 1))
         for age in range(self.order):
             basis = measure.copy()
             for other in set(range(self.order)) - {age}:
                 rows = counts > max(age, other)
-                own, foreign = nodes[newest[rows] - age, None], nodes[newest[rows] - other, None]
+                own, foreign = nodes[rows, age, None], nodes[rows, other, None]
                 basis[rows] *= (points[rows] - foreign) / (own - foreign)
             weights[:, age] = basis.sum(1) * (counts > age)
         return weights
@@ -56,14 +58,13 @@ class Adams(Solver):
     def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
         log_snr = np.array([level.log_snr for level in levels]).clip(min=-60)
         sigmas, calls = np.exp(-log_snr / 2), np.arange(len(levels) - 1)
-        near = calls + 1 - np.searchsorted(log_snr, log_snr[:-1] - self.memory)
-        counts = np.minimum(np.maximum(near, 2), np.minimum(calls + 1, self.order))
-        counts[-1] = min(counts[-1], 2)
-        weights = self._integrals(sigmas, calls, counts)
-        if self.corrector:
-            revision = self._integrals(sigmas, calls[1:], np.minimum(near[1:], self.order))
+        counts, lengths = np.minimum(calls + 1, self.order), np.diff(log_snr[:-1])
+        weights = self._integrals(sigmas, calls, np.where(calls == calls[-1], counts.clip(max=2), counts))
+        steady = len(calls) >= FEWEST_CORRECTED and (lengths[1:][log_snr[2:-1] < 0] <= LONGEST_STEADY).all()
+        if steady if self.corrector is None else self.corrector:
+            revision = self._integrals(sigmas, calls[1:], counts[1:])
             revision[:, 1:] -= weights[:-1, :-1]
-            weights[1:] += revision * (near[1:, None] >= max(min(3, self.order), 2))
+            weights[1:] += revision * (lengths[:, None] <= LONGEST_CORRECTED)
         # At zero SNR ε̂ is the sample itself and says nothing of x₀, so the first step is taken from x̂₀ directly.
         first = first_order_step(levels[0], levels[1])
         depth = max(1, np.count_nonzero(weights.any(axis=0)))

@@ -15,7 +15,7 @@ from diffusers_schedules.training.survey import Survey, data_scales, pixels_of, 
 from diffusers_schedules.training.tasks import is_text_to_image, native_resolution
 
 SAMPLE_STEPS = 300
-BASE_RESOLUTION = 64
+BASE_RESOLUTION = 32
 SCALE_SAMPLES = 1024
 COMPILE_FROM_STEPS = 5000
 

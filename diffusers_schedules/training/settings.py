@@ -73,8 +73,8 @@ class TrainingSettings:
     adam_weight_decay: float = flag(0.01, "Decoupled weight decay, for both optimisers.", above=-1e-9)
     adam_epsilon: float = flag(1e-8, "Adam's epsilon.", above=0)
     use_ema: bool = flag(True, "Save and sample a moving average of the weights.")
-    ema_inv_gamma: float = flag(1.0, "The EMA's decay is 1 - (1 + step/inv_gamma)^-power.", above=0)
-    ema_power: float = flag(0.75, "See --ema_inv_gamma.", above=0)
+    ema_inv_gamma: float = flag(20.0, "The EMA's decay is 1 - (1 + step/inv_gamma)^-power.", above=0)
+    ema_power: float = flag(1.0, "See --ema_inv_gamma.", above=0)
     ema_max_decay: float = flag(0.9999, "The EMA's largest decay.", above=0, below=1)
     mixed_precision: str | None = flag(
         None,

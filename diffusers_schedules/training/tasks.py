@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DDPMPipeline, DiffusionPipeline, StableDiffusionPipeline, UNet2DModel
+from diffusers import DDPMPipeline, DiffusionPipeline, UNet2DModel
 from PIL import Image
 from torch import Tensor
 
@@ -81,7 +81,7 @@ class TextTask(Task):
 
     channels = 3
 
-    def __init__(self, pipe: StableDiffusionPipeline, rank: int | None) -> None:
+    def __init__(self, pipe: Any, rank: int | None) -> None:
         self.pipe, self.model, self.rank = pipe, pipe.unet, rank
         pipe.set_progress_bar_config(disable=True)
         for frozen in (pipe.vae, pipe.text_encoder):
@@ -144,7 +144,8 @@ def load_pretrained(settings: TrainingSettings) -> Any:
 
 
 def is_text_to_image(pipe: Any) -> bool:
-    return isinstance(pipe, StableDiffusionPipeline)
+    # By name, because importing the class takes seconds.
+    return type(pipe).__name__ == "StableDiffusionPipeline"
 
 
 def native_resolution(settings: TrainingSettings, pretrained: Any) -> int | None:

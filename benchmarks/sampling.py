@@ -32,7 +32,7 @@ STOCK = {
     "UniPC 3 Karras": (UniPCMultistepScheduler, THIRD | KARRAS),
     "DEIS": (DEISMultistepScheduler, {"timestep_spacing": "linspace"}),
 }
-CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 48
+CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 200
 # Neither tuning nor the choice of defaults used these seeds.
 FIRST_SEED = 10_000
 
@@ -73,7 +73,10 @@ class Bench:
 
     def stock(self, name):
         scheduler_class, options = STOCK[name]
-        return self.default.to_diffusers(scheduler_class, **options)
+        scheduler = self.default.to_diffusers(scheduler_class, **options)
+        # DDPMPipeline always passes a generator, which some of these classes do not take and none needs.
+        scheduler.step = lambda *arguments, generator: scheduler_class.step(scheduler, *arguments)
+        return scheduler
 
     def run(self, name, scheduler, calls, noises):
         """Images, their features, and seconds per image. Runs are kept, so that the benchmark can carry on."""

@@ -6,9 +6,11 @@ python benchmarks/training.py [PATTERN ...]      runs what is missing and matche
 import argparse
 import fnmatch
 import json
+import math
 import shutil
 import time
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 
 import datasets
@@ -18,6 +20,7 @@ import numpy as np
 import photographs
 import torch
 from common import CACHE, DEVICE, PICTURES, RESULTS, print_table, write_result
+from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from PIL import Image
 from stock_loop import StockRun
@@ -26,13 +29,13 @@ import diffusers_schedules as ds
 from diffusers_schedules.training.trainer import Trainer
 from diffusers_schedules.training.unets import unet_config
 
-PRECISION = "bf16" if DEVICE == "cuda" else "no"
-SAMPLES, SAMPLING_STEPS = 1000, 16
+PRECISION, WORKERS = ("bf16", 2) if DEVICE == "cuda" else ("no", 0)
+SAMPLES, SAMPLING_STEPS = 1000, 20
+SAMPLERS = [{}, *({"solver": solver, "clip_sample": True} for solver in ("dpm-solver++", "ddpm"))]
 # name: (side, channels, batch size, widths)
 TASKS = {
     "fashion": (28, 1, 64, (16, 32, 64)),
-    "colour": (32, 3, 16, (32, 64, 96)),
-    "colour-64": (64, 3, 16, (16, 32, 64, 64)),
+    "colour": (32, 3, 64, (64, 128, 128)),
     "colour-128": (128, 3, 16, (32, 32, 64, 64, 128)),
 }
 LINEAR_EPSILON = {"ddpm_beta_schedule": "linear", "callback": "none", "noise_sampler": "independent"}
@@ -44,19 +47,19 @@ RECIPES = {
     "learned": {"scheduler": "learned"},
     "bound-fixed": {"callback": "variational-bound"},
     "bound-learned": {"callback": "variational-bound", "scheduler": "learned"},
-    "plain-cosine": {"scheduler": "log-snr", "schedule": "shifted-cosine", "base_resolution": "side"},
-    "shifted-cosine": {"base_resolution": 32},
+    "plain-cosine": {"base_resolution": 128},
 }
+PLOTTED = ("stock-0.005", "defaults", "optimiser-only", "schedule-and-loss-0.005")
 # (task, recipe, steps, seeds). Every budget is a run of its own, with its own complete learning-rate decay.
 RUNS = [
-    *(("fashion", f"stock-{rate}", 2000, (0, 1)) for rate in (2e-3, 5e-3)),
-    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 500)),
-    ("fashion", "defaults", 2000, (0,)),
-    *(("fashion", name, 250, (0,)) for name in ("optimiser-only", "schedule-and-loss-0.005", "stock-0.005")),
-    *(("fashion", name, 250, (0,)) for name in ("ve", "learned", "bound-fixed", "bound-learned")),
-    ("colour", "stock-0.002", 2000, (0,)),
+    *(("fashion", f"stock-{rate}", 2000, (0, 1)) for rate in (0.002, 0.005, 0.01)),
+    *(("fashion", "stock-0.005", steps, (0,)) for steps in (250, 500, 1000)),
+    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 500, 2000)),
+    *(("fashion", name, 500, (0, 1)) for name in ("optimiser-only", "schedule-and-loss-0.005", "ve", "learned")),
+    *(("fashion", name, 500, (0,)) for name in ("bound-fixed", "bound-learned")),
+    *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.003)),
     *(("colour", "defaults", steps, (0,)) for steps in (250, 500)),
-    *(("colour-64", name, 250, (0,)) for name in ("plain-cosine", "shifted-cosine")),
+    *(("colour-128", name, 1000, (0,)) for name in ("plain-cosine", "defaults")),
 ]
 
 
@@ -67,7 +70,7 @@ def dataset_file(task):
         pictures = (
             map(Image.fromarray, fashion.load("train")[0])
             if task == "fashion"
-            else photographs.crops(8000, TASKS[task][0], 0)
+            else photographs.crops(4000, TASKS[task][0], 0)
         )
         datasets.Dataset.from_dict({"image": list(pictures)}).to_parquet(path)
     return str(path)
@@ -83,7 +86,7 @@ def train_stock(task, recipe, steps, seed):
     ours = ds.ShiftedCosineScheduler() if recipe.startswith("schedule-and-loss") else None
     dataset = datasets.Dataset.from_parquet(dataset_file(task))
     objective, rate = ours and ds.DiffusionLoss(ours, ["min-snr"]), float(recipe.rpartition("-")[2])
-    run = StockRun(config_of(task), dataset, TASKS[task][2], steps, rate, PRECISION, objective)
+    run = StockRun(config_of(task), dataset, TASKS[task][2], steps, rate, PRECISION, objective, WORKERS)
     start = time.perf_counter()
     for _ in range(steps):
         run.step()
@@ -95,7 +98,6 @@ def train_stock(task, recipe, steps, seed):
 def train_ours(task, recipe, steps, seed):
     folder = CACHE / "runs" / f"{task}-{recipe}-{steps}-{seed}"
     diffusers.UNet2DModel.from_config(config_of(task)).save_config(config := folder.with_name(folder.name + "-unet"))
-    settings = {name: TASKS[task][0] if value == "side" else value for name, value in RECIPES[recipe].items()}
     trainer = Trainer(
         ds.TrainingSettings(
             dataset_name=dataset_file(task),
@@ -104,13 +106,13 @@ def train_ours(task, recipe, steps, seed):
             max_train_steps=steps,
             seed=seed,
             mixed_precision=PRECISION,
-            dataloader_num_workers=0,
+            dataloader_num_workers=WORKERS,
             check_images=False,
             checkpointing_steps=steps,
             eval_batch_size=0,
             output_dir=str(folder),
             overwrite_output_dir=True,
-            **settings,
+            **RECIPES[recipe],
         )
     )
     start = time.perf_counter()
@@ -122,15 +124,12 @@ def train_ours(task, recipe, steps, seed):
 
 
 def quality(task, unet, scheduler):
-    """Epsilon models gain from clipping, so they are also sampled with it, and keep the better score."""
+    """Every model gets its best of three samplers, because briefly trained epsilon models need clipping."""
     side, channels, _, _ = TASKS[task]
     judge = fashion.Judge("t10k", DEVICE) if task == "fashion" else photographs.Judge(side)
-    count = SAMPLES if side < 64 or DEVICE == "cuda" else 250
-    noise = torch.randn(count, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
-    samplers = [scheduler]
-    if scheduler.prediction.predicts_noise_only:
-        samplers.append(ds.LogSNRScheduler.from_config(scheduler.config, solver="dpm-solver++", clip_sample=True))
-    batches = noise.split(250 if DEVICE == "cuda" else 50)
+    noise = torch.randn(SAMPLES, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
+    samplers = [type(scheduler).from_config(scheduler.config, **options) for options in SAMPLERS]
+    batches = noise.split(125)
     return min(
         judge(torch.cat([ds.sample(unet, s, batch, SAMPLING_STEPS).value for batch in batches])) for s in samplers
     )
@@ -143,7 +142,7 @@ def bound_statistics(unet, scheduler):
     images, generator = fashion.to_tensor(fashion.load("t10k")[0][:1024]).to(DEVICE), torch.Generator().manual_seed(0)
     quantiles = (torch.arange(len(images))[:, None] + 0.5) / len(images)
     bits = torch.stack([objective(unet, x[None], quantiles=q, generator=generator) for x, q in zip(images, quantiles)])
-    return {"bits_per_dim": bits.mean().item() / np.log(2), "variance": bits.var().item() / np.log(2) ** 2}
+    return {"bits_per_dim": bits.mean().item() / math.log(2), "variance": bits.var().item() / math.log(2) ** 2}
 
 
 def measure(task, recipe, steps, seed):
@@ -167,10 +166,9 @@ def report():
     print_table(["task", "recipe", "steps", *measures], rows)
     curves = defaultdict(list)
     for (task, recipe, _), runs in sorted(groups.items()):
-        if task == "fashion" and recipe.startswith(("stock", "defaults", "optimiser", "schedule")):
-            curves[recipe].append(
-                {key: np.mean([run[key] for run in runs]) for key in ("steps", "seconds", "distance")}
-            )
+        if task == "fashion" and recipe in PLOTTED:
+            distance, seconds = np.mean([run["distance"] for run in runs]), min(run["seconds"] for run in runs)
+            curves[recipe].append({"steps": runs[0]["steps"], "distance": distance, "seconds": seconds})
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, key in zip(figure.subplots(1, 2), ("steps", "seconds")):
         for recipe, points in curves.items():
@@ -190,7 +188,9 @@ def main():
         for run in [(*key, seed) for *key, seeds in RUNS for seed in seeds]:
             path = RESULTS / "training" / ("-".join(map(str, run)) + ".json")
             if fnmatch.fnmatch("/".join(map(str, run)), pattern) and not path.exists():
-                write_result(path, measure(*run))
+                # The lock lets several copies of this script share the runs.
+                with suppress(Timeout), FileLock(CACHE / f"{path.stem}.lock", timeout=0):
+                    write_result(path, measure(*run))
     report()
 
 

@@ -50,8 +50,8 @@ class Grid(ABC):
 class AutoGrid(Grid):
     """Even in u, with σ = `middle`·(u/(1 − u))^`spread`: few steps stay at high noise, and more reach further down."""
 
-    middle: float = 3.2
-    spread: float = 1.7
+    middle: float = 3.5
+    spread: float = 2.0
 
     def __post_init__(self) -> None:
         check_number("middle", self.middle, above=0)

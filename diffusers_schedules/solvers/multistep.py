@@ -29,8 +29,8 @@ class Adams(Solver):
 
     order: int = 2
     corrector: bool | None = None
-    pivot: float = 1.0
-    power: float = 1.1
+    pivot: float = 0.13
+    power: float = 0.74
 
     def __post_init__(self) -> None:
         check_count("order", self.order, 1, 4)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from diffusers_schedules.training.settings import TrainingSettings
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-MOMENTUM = 0.9
+MOMENTUM = 0.85
 # An update's spectral norm, in learning rates. It lets one learning rate serve Muon and Adam at any width.
 SPECTRAL_GAIN = 4.0
 SCHEDULE_LEARNING_RATE = 0.02

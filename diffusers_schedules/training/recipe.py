@@ -35,7 +35,7 @@ def default_learning_rate(settings: TrainingSettings) -> float:
     # Longer runs want smaller steps.
     length = (250 / max(settings.max_train_steps, 250)) ** (1 / 3)
     if settings.optimizer == "muon":
-        return 1e-2 * length
+        return 6e-3 * length
     return 2e-3 * length if settings.model_size == "small" else 1e-4
 
 

@@ -69,12 +69,12 @@ class TrainingSettings:
     lr_scheduler: str = flag("linear", "How the learning rate decays.", choices=LR_SCHEDULERS)
     lr_warmup_steps: int | None = flag(None, "Default: a twentieth of the run, up to 500.", least=0)
     adam_beta1: float = flag(0.9, "Adam's first decay.", above=-1e-9, below=1)
-    adam_beta2: float = flag(0.99, "Adam's second decay.", above=0, below=1)
+    adam_beta2: float = flag(0.95, "Adam's second decay.", above=0, below=1)
     adam_weight_decay: float = flag(0.01, "Decoupled weight decay, for both optimisers.", above=-1e-9)
     adam_epsilon: float = flag(1e-8, "Adam's epsilon.", above=0)
     use_ema: bool = flag(True, "Save and sample a moving average of the weights.")
-    ema_inv_gamma: float = flag(20.0, "The EMA's decay is 1 - (1 + step/inv_gamma)^-power.", above=0)
-    ema_power: float = flag(1.0, "See --ema_inv_gamma.", above=0)
+    ema_inv_gamma: float = flag(1.0, "The EMA's decay is 1 - (1 + step/inv_gamma)^-power.", above=0)
+    ema_power: float = flag(0.75, "See --ema_inv_gamma.", above=0)
     ema_max_decay: float = flag(0.9999, "The EMA's largest decay.", above=0, below=1)
     mixed_precision: str | None = flag(
         None,

@@ -156,3 +156,12 @@ def test_img2img_cannot_be_tuned():
     pipe, arguments, _ = prepared("sd-img2img")
     with pytest.raises(ValueError, match="pure noise"):
         ds.tune(pipe, 3, **SMALL, **arguments)
+
+
+def test_a_lowered_first_call_still_falls_back_at_another_shape():
+    pipe, _, untuned = prepared("ddpm")
+    tuned = ds.tune(pipe, 5, **SMALL)
+    tuned.set_timesteps(5)
+    assert tuned.timesteps[0] < 900
+    pipe.unet.register_to_config(sample_size=16)
+    assert_close(*states(pipe, {}, (tuned, 5), (untuned, 5)), atol=0.01, rtol=0)

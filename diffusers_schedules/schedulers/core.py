@@ -180,7 +180,7 @@ class LogSNRScheduler(NoisingScheduler):
                 return index
         raise ValueError(f"`timestep` {value} is not one of `scheduler.timesteps`; pass those unchanged.")
 
-    def _locate(self, timestep: Any, sample: Tensor) -> int:
+    def _locate(self, timestep: Any) -> int:
         """The place of this call. One that does not follow the last call starts a new run from there."""
         run = self._started()
         expected = run.first if self.step_index is None else self.step_index
@@ -201,7 +201,7 @@ class LogSNRScheduler(NoisingScheduler):
         return_dict: bool = True,
     ) -> Any:
         """The next sample, in this one's dtype. An `eta` other than 0 overrides the "ddim" solver's."""
-        index = self._locate(timestep, sample)
+        index = self._locate(timestep)
         run = self._started()
         if eta and isinstance(run.solver, DDIM) and eta != run.solver.eta:
             self._run = run = replace(run, solver=DDIM(eta))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
 from diffusers_schedules.schedulers.run import Run
+from diffusers_schedules.schedules.predictions import without_variance
 from diffusers_schedules.solvers.spectrum import Spectrum
 
 
@@ -133,10 +134,24 @@ class TunedScheduler(LogSNRScheduler):
             timesteps = self.timesteps[self.begin_index]
         return super().add_noise(original_samples, noise, timesteps)
 
-    def _locate(self, timestep: Any, sample: Tensor) -> int:
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: Tensor | float,
+        sample: Tensor,
+        eta: float = 0.0,
+        generator: torch.Generator | list[torch.Generator] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
         if isinstance(self._run, FittedRun) and (sample.shape[1:] != self._shape or self.begin_index):
-            self._fall_back(retime=not torch.compiler.is_compiling() and self._view_index(timestep) == 0)
-        return super()._locate(timestep, sample)
+            told, top = self._run.log_snr[0], self._untuned[0].log_snr[0]
+            retime = not torch.compiler.is_compiling() and self._view_index(timestep) == 0
+            self._fall_back(retime)
+            if retime and told > top + 1e-3:
+                # The first call was told of less noise than there is, and so saw too much of an image in it.
+                x0 = self.prediction.to_x0(without_variance(model_output, sample), sample, told)
+                model_output = self.prediction.from_x0(x0 * ((top - told) / 2).exp(), sample, top)
+        return super().step(model_output, timestep, sample, eta, generator, return_dict)
 
     def __repr__(self) -> str:
         lines = [f"TunedScheduler for {self.prediction.prediction_type} on '{self.prediction.process}'"]

@@ -79,6 +79,7 @@ class Driver:
             raise ValueError(f"Pass {wanted} to `tune`: a list like those that you will sample with.")
         self.conditions = given[0] if given else 0
         self.batch_size, self.seed, self.on_calls = batch_size, seed, on_calls
+        self.shape_can_change = "height" in takes
         self.request: list[float] = []
         self.pipe = copy.copy(pipe)
         self.pipe.set_progress_bar_config(disable=True)

@@ -56,6 +56,10 @@ class Fitter:
         return len(self.reference.results) // self.reference.batch_rows * self.driver.batch_size
 
     @property
+    def noisiest(self) -> float:
+        return float(self.reference.log_snr[0])
+
+    @property
     def cleanest(self) -> float:
         return float(self.reference.log_snr[-1])
 
@@ -73,12 +77,12 @@ class Fitter:
         sample, output = reference.samples[0], reference.outputs[0]
         terms, gains = [self.mean, spectrum.forward(sample)], []
         for index, next_log_snr in enumerate(run.log_snr[1:].tolist()):
-            if index:
+            if index or log_snr[0] > self.noisiest + 1e-3:
                 batches = enumerate(sample.split(reference.batch_rows))
                 output = torch.cat([self.driver.output_at(batch, part, timesteps[index]) for batch, part in batches])
             terms.append(spectrum.forward(run.denoised(index, output, sample)))
             plain = run.step(index, output, sample, None)
-            aim = max(next_log_snr - UNDERSTATEMENT / len(log_snr) ** 2, float(reference.log_snr[0]))
+            aim = max(next_log_snr - UNDERSTATEMENT / len(log_snr) ** 2, self.noisiest)
             gains.append(_least_squares(spectrum, terms, spectrum.forward(reference.at(aim) - plain)))
             sample = plain + spectrum.combine(gains[-1], terms)
         return Fit(log_snr, gains, rmse(sample, reference.results))

@@ -14,7 +14,7 @@ from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.driver import Driver
 from diffusers_schedules.tuning.fit import Fitter, rmse
 from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.search import search_grid
+from diffusers_schedules.tuning.search import search_grid, starting_grid
 
 DEFAULT_BUDGET = 5000
 MAX_STEPS = 32
@@ -113,7 +113,7 @@ def tune(
 
             for count in counts:
                 before = held_out_error(untuned, count)
-                fit = search_grid(fitter, untuned.log_snr(untuned.timesteps).tolist(), allowance[count])
+                fit = search_grid(fitter, starting_grid(untuned, teacher, driver.shape_can_change), allowance[count])
                 tuned["fits"][str(count)] = {
                     "log_snr": [max(level, -1e3) for level in fit.log_snr],
                     "gains": encode(torch.cat(fit.gains).nan_to_num()),

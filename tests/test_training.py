@@ -178,6 +178,8 @@ def test_nothing_is_overwritten_unasked(train):
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match="not empty"):
         train()
+    with pytest.raises(ValueError, match="being fine-tuned"):
+        train(overwrite_output_dir=True, pretrained_model_name_or_path=str(folder / "checkpoint-2"))
     train(overwrite_output_dir=True, max_train_steps=3)
     assert [path.name for path in checkpoints_in(folder)] == ["checkpoint-3"] and (folder / "notes.txt").exists()
 

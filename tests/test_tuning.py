@@ -165,3 +165,10 @@ def test_a_lowered_first_call_still_falls_back_at_another_shape():
     assert tuned.timesteps[0] < 900
     pipe.unet.register_to_config(sample_size=16)
     assert_close(*states(pipe, {}, (tuned, 5), (untuned, 5)), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["ddpm", "sd3"])
+def test_one_and_two_steps(name):
+    pipe, arguments, _ = prepared(name)
+    report = ds.tune(pipe, [1, 2], **SMALL, **arguments).report
+    assert all(report[count]["after"] < report[count]["before"] / 2 for count in (1, 2))

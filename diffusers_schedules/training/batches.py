@@ -16,7 +16,8 @@ from torch import Tensor
 from diffusers_schedules.training.images import Record, decode, square
 from diffusers_schedules.training.sources import Source, Stream, pick
 
-NOISE_BLOCK = 64
+# Noise is drawn for this many places at a time, or fewer if they would hold more than this many numbers.
+BLOCK_PLACES, BLOCK_NUMBERS = 64, 2**20
 # Independent streams of randomness.
 ORDER, AUGMENTATION, LEVELS, NOISE, LATENTS, DROPOUT, HELD_OUT = range(7)
 
@@ -27,11 +28,11 @@ def derived_seed(*key: int) -> int:
 
 def noise_like(like: Tensor, first_place: int, key: tuple[int, ...]) -> Tensor:
     """Normal noise for the places from `first_place` on, drawn in fixed blocks so that any split sees the same."""
-    blocks = []
-    for block in range(first_place // NOISE_BLOCK, (first_place + len(like) - 1) // NOISE_BLOCK + 1):
+    blocks, size = [], max(1, min(BLOCK_PLACES, BLOCK_NUMBERS // like[0].numel()))
+    for block in range(first_place // size, (first_place + len(like) - 1) // size + 1):
         generator = torch.Generator(like.device).manual_seed(derived_seed(*key, block))
-        blocks.append(torch.randn(NOISE_BLOCK, *like.shape[1:], generator=generator, device=like.device))
-    return torch.cat(blocks)[first_place % NOISE_BLOCK :][: len(like)]
+        blocks.append(torch.randn(size, *like.shape[1:], generator=generator, device=like.device))
+    return torch.cat(blocks)[first_place % size :][: len(like)]
 
 
 class Batch(NamedTuple):

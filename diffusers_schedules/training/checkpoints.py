@@ -42,6 +42,9 @@ def find_checkpoint(settings: TrainingSettings) -> Path | None:
             raise ValueError(f"`resume_from_checkpoint` {wanted} is not a checkpoint; pass one, or 'latest'.")
     if output.exists() and not output.is_dir():
         raise ValueError(f"`output_dir` {output} is a file; pass a folder.")
+    base = settings.pretrained_model_name_or_path
+    if base and Path(base).resolve() in [path.resolve() for path in (output, *checkpoints_in(output))]:
+        raise ValueError(f"`output_dir` {output} holds the model that is being fine-tuned; pass another folder.")
     contents = {path.name for path in output.glob("*")} - {STAGING}
     # A run that was killed before its first checkpoint left nothing worth keeping.
     restarting = wanted == "latest" and CONFIG_FILE in contents and not contents & {INDEX_FILE, LORA_FILE}

@@ -43,15 +43,15 @@ def model_card(settings: TrainingSettings, repo_id: str, text_to_image: bool) ->
 class Publisher:
     """Creates the repository at once, so that a bad token is found before training rather than after."""
 
-    def __init__(self, settings: TrainingSettings) -> None:
-        self.settings, self.api = settings, HfApi(token=settings.hub_token)
+    def __init__(self, settings: TrainingSettings, text_to_image: bool) -> None:
+        self.settings, self.text_to_image, self.api = settings, text_to_image, HfApi(token=settings.hub_token)
         name = settings.hub_model_id or Path(settings.output_dir).resolve().name
         self.repo_id = self.api.create_repo(name, private=settings.hub_private_repo or None, exist_ok=True).repo_id
 
-    def push(self, text_to_image: bool, step: int) -> None:
+    def push(self, step: int) -> None:
         """Upload the pipeline alone: no checkpoints, logs, local paths, or other files that share its folder."""
         folder = Path(self.settings.output_dir)
-        (folder / "README.md").write_text(model_card(self.settings, self.repo_id, text_to_image), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(self.settings, self.repo_id, self.text_to_image), encoding="utf-8")
         index = json.loads((folder / INDEX_FILE).read_text()) if (folder / INDEX_FILE).exists() else {}
         parts = [f"{name}/*" for name in {*index, "scheduler"} if name[0] != "_"]
         self.api.upload_folder(

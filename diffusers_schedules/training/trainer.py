@@ -2,8 +2,8 @@
 
 import os
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,11 @@ import torch
 from accelerate import Accelerator
 from tqdm.auto import tqdm
 
-from diffusers_schedules.losses.validation import validation_loss
-from diffusers_schedules.schedulers.core import LogSNRScheduler
 from diffusers_schedules.training import checkpoints, recipe
-from diffusers_schedules.training.batches import HELD_OUT, LATENTS, Batches, derived_seed, noise_like
+from diffusers_schedules.training.batches import HELD_OUT, Batches, derived_seed
 from diffusers_schedules.training.hub import Publisher
 from diffusers_schedules.training.learner import Learner
-from diffusers_schedules.training.pictures import contact_sheet
+from diffusers_schedules.training.outputs import Outputs
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import Stream, open_source, pick
 from diffusers_schedules.training.stopping import Interrupted, stop_request
@@ -63,6 +61,7 @@ class Trainer:
         if state:
             # What was chosen for the user the first time holds, even if the run is now longer or on other hardware.
             fixed = [f.name for f in fields(settings) if not f.metadata["free"] and f.name in state["settings"]]
+            fixed += ["train_batch_size", *([] if settings.num_epochs else ["max_train_steps"])]
             settings = recipe.with_defaults(settings, **{name: state["settings"][name] for name in fixed})
         self.accelerator = accelerator = _accelerator(settings)
         self.on_gpu = accelerator.device.type != "cpu"
@@ -78,10 +77,8 @@ class Trainer:
         self.steps = settings.max_train_steps
 
         torch.manual_seed(settings.seed)
-        self.task = build_task(settings, pretrained, data)
-        self.scheduler = recipe.build_scheduler(settings, pretrained)
-        self.saved_scheduler = recipe.scheduler_to_save(settings, self.scheduler, pretrained)
-        self.text_to_image = is_text_to_image(pretrained)
+        task = build_task(settings, pretrained, data)
+        scheduler = recipe.build_scheduler(settings, pretrained)
 
         held_out = []
         if (data.count or 0) >= HOLD_OUT_FROM:
@@ -91,7 +88,7 @@ class Trainer:
             source,
             seed=settings.seed,
             side=settings.resolution,
-            channels=self.task.channels,
+            channels=task.channels,
             center_crop=settings.center_crop,
             random_flip=settings.random_flip,
             size=settings.train_batch_size,
@@ -101,24 +98,27 @@ class Trainer:
             held_out=held_out,
         )
         if held_out and not isinstance(source, Stream):
-            self.validation = pick(source, held_out)
+            validation = pick(source, held_out)
         else:
-            self.validation = spread_sample(source, VALIDATION_IMAGES)
+            validation = spread_sample(source, VALIDATION_IMAGES)
         self.epoch = recipe.steps_per_epoch(data, self.batches.total)
-        shapes = {name: list(weight.shape) for name, weight in self.task.model.named_parameters()}
-        self.identity = {"data": data.fingerprint, "model": shapes, "total batch size": self.batches.total}
+        shapes = {name: list(weight.shape) for name, weight in task.model.named_parameters()}
+        identity = {"data": data.fingerprint, "model": shapes, "total batch size": self.batches.total}
         if state:
-            checkpoints.check_same_run(state, settings, self.identity)
+            checkpoints.check_same_run(state, settings, identity)
 
-        self.learner = Learner(self.task, recipe.build_objective(settings, self.scheduler), settings, accelerator)
+        self.learner = Learner(task, recipe.build_objective(settings, scheduler), settings, accelerator)
         if state:
             self.learner.load_state_dict(state)
             accelerator.print(f"Resuming from {self.checkpoint}")
         self.folder = checkpoints.RunFolder(Path(settings.output_dir))
-        self.publisher = Publisher(settings) if settings.push_to_hub and accelerator.is_main_process else None
+        pushes = settings.push_to_hub and accelerator.is_main_process
+        publisher = Publisher(settings, is_text_to_image(pretrained)) if pushes else None
+        saved = recipe.scheduler_to_save(settings, scheduler, pretrained)
+        self.outputs = Outputs(self.learner, self.folder, saved, identity, self.batches, validation, publisher)
         chosen = {name: value for name in CHOSEN if (value := getattr(settings, name)) is not None}
-        chosen |= {"prediction_type": self.scheduler.prediction.prediction_type, "held_out_images": len(held_out)}
-        chosen |= {"log_snr_shift": self.scheduler.schedule.log_snr_shift, "precision": accelerator.mixed_precision}
+        chosen |= {"prediction_type": scheduler.prediction.prediction_type, "held_out_images": len(held_out)}
+        chosen |= {"log_snr_shift": scheduler.schedule.log_snr_shift, "precision": accelerator.mixed_precision}
         shown = (
             f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}" for name, value in chosen.items()
         )
@@ -137,8 +137,8 @@ class Trainer:
             try:
                 self._loop(stop)
                 if accelerator.is_main_process:
-                    self._draw()
-                    self._export()
+                    self.outputs.draw()
+                    self.outputs.export()
                 accelerator.wait_for_everyone()
             finally:
                 for tracker in accelerator.trackers:
@@ -149,7 +149,7 @@ class Trainer:
     def _every(self, epochs: int | None) -> bool:
         return bool(epochs and self.epoch and self.learner.step % (epochs * self.epoch) == 0)
 
-    def _loop(self, stop: Any) -> None:
+    def _loop(self, stop: Event) -> None:
         accelerator, settings, learner = self.accelerator, self.settings, self.learner
         workers = settings.dataloader_num_workers or 0
         batches = self.batches.iterate(learner.step, self.steps, workers, accelerator.device.type == "cuda")
@@ -178,77 +178,17 @@ class Trainer:
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 accelerator.log({"loss": loss, "lr": learner.learning_rate}, step=learner.step)
                 if accelerator.is_main_process and (checkpoint or stopping):
-                    self._save_checkpoint()
+                    self.outputs.checkpoint()
                 if stopping and not finished:
                     accelerator.wait_for_everyone()
                     raise Interrupted(f"Saved step {learner.step}; go on with `--resume_from_checkpoint latest`.")
                 if accelerator.is_main_process:
-                    for due, act in ((checkpoint, self._validate), (draw and not finished, self._draw)):
-                        if due:
-                            act()
+                    if checkpoint:
+                        self.outputs.validate()
+                    if draw and not finished:
+                        self.outputs.draw()
                     if export and not finished:
-                        self._export()
-
-    def _write_pipeline(self, folder: Path) -> None:
-        with self.learner.averaged():
-            self.task.save(folder, self.saved_scheduler)
-
-    def _save_checkpoint(self) -> None:
-        state = self.learner.state_dict() | {"settings": self.settings.stored(), "identity": self.identity}
-        self.folder.save_checkpoint(state, self._write_pipeline, self.settings.checkpoints_total_limit)
-
-    def _export(self) -> None:
-        self.folder.publish(self._write_pipeline)
-        if self.publisher:
-            self.publisher.push(self.text_to_image, self.learner.step)
-
-    def _validate(self) -> None:
-        fixed = replace(self.batches, center_crop=True, random_flip=False)
-        with self.learner.averaged(), self.accelerator.autocast():
-            parts = [
-                self.task.encode(
-                    fixed.collate(self.validation[start : start + fixed.size], 0, start),
-                    0.0,
-                    partial(noise_like, first_place=start, key=(LATENTS,)),
-                )
-                for start in range(0, len(self.validation), fixed.size)
-            ]
-            samples, conditions = zip(*parts)
-            given: dict[str, Any] = {
-                name: torch.cat([condition[name] for condition in conditions]) for name in conditions[0]
-            }
-            totals = validation_loss(
-                self.task.model, self.scheduler, torch.cat(samples), batch_size=fixed.size, **given
-            )
-        mean = sum(totals.values()) / max(1, len(totals))
-        by_level = {f"validation/log_snr_{level:g}": loss for level, loss in totals.items()}
-        self.accelerator.log({"validation_loss": mean, **by_level}, step=self.learner.step)
-        tqdm.write(f"Step {self.learner.step}: validation loss {mean:.4f}")
-
-    def _draw(self) -> None:
-        if not self.settings.eval_batch_size:
-            return
-        with self.learner.averaged(), self.accelerator.autocast():
-            images = self.task.pictures(
-                LogSNRScheduler.from_config(self.scheduler.config),
-                self.settings.eval_batch_size,
-                [record.caption for record in self.validation],
-                generator=torch.Generator().manual_seed(self.settings.seed),
-                num_inference_steps=self.settings.ddpm_num_inference_steps,
-            )
-        sheet = contact_sheet(images)
-
-        def write(folder: Path) -> None:
-            (folder / "samples").mkdir()
-            for name in ("samples.png", f"samples/step-{self.learner.step}.png"):
-                sheet.save(folder / name)
-
-        self.folder.publish(write)
-        for tracker in self.accelerator.trackers:
-            if tracker.name == "tensorboard":
-                tracker.writer.add_image("samples", np.array(sheet), self.learner.step, dataformats="HWC")
-            elif tracker.name == "wandb":
-                tracker.log_images({"samples": [sheet]}, step=self.learner.step)
+                        self.outputs.export()
 
 
 def train(settings: TrainingSettings | None = None, **overrides: Any) -> Path:

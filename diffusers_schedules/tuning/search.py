@@ -9,8 +9,8 @@ from diffusers_schedules.solvers.grids import KarrasGrid
 from diffusers_schedules.tuning.fit import Fit, Fitter
 
 SEARCH_SAMPLES = 32
-FIRST_MOVE = 0.8
-SMALLEST_MOVE = 0.1
+# These three are in log-SNR.
+MOVES = (0.8, 0.4, 0.2, 0.1)
 SMALLEST_GAP = 0.05
 NEARLY_BLIND = -6.0
 
@@ -30,13 +30,10 @@ def starting_grid(untuned: LogSNRScheduler, teacher: LogSNRScheduler, shape_can_
     is not done where the user chooses the size, since an exact fallback for other sizes needs a true first call.
     """
     levels = untuned.log_snr(untuned.timesteps).tolist()
-    if (
-        shape_can_change
-        or levels[0] > NEARLY_BLIND + teacher.schedule.log_snr_shift - 1
-        or untuned.init_noise_sigma != 1
-    ):
-        return levels
     span = teacher.span()
+    blind = levels[0] < NEARLY_BLIND + span.shift - 1
+    if shape_can_change or not blind or untuned.init_noise_sigma != 1:
+        return levels
     cleanest = teacher.grid.levels(len(levels) + 1, span)[-1].item()
     first = NEARLY_BLIND + span.shift - max(0, len(levels) - 5) ** 0.5 / 2
     return KarrasGrid().levels(len(levels), span._replace(noisy=max(first, levels[0]), clean=cleanest)).tolist()
@@ -48,26 +45,24 @@ def search_grid(fitter: Fitter, start: list[float], allowance: float) -> Fit:
     moving = len(start) - pinned
     few = fitter.on_first(SEARCH_SAMPLES)
     trials = int((allowance / max(1, moving) - len(fitter)) // len(few))
-    if moving and trials >= 3:
-        best, move, trials = few.fit(start).error, FIRST_MOVE, trials - 1
-        directions = list(_directions(moving))
-        while trials and move >= SMALLEST_MOVE:
-            for direction in directions[: max(3, trials // 4)]:
-                for sign in (1, -1):
-                    improved = False
-                    while trials:
-                        trial = levels + np.pad(sign * move * direction, (pinned, 0))
-                        if (
-                            np.diff(trial).min() < SMALLEST_GAP
-                            or trial[-1] > fitter.cleanest
-                            or trial[0] < fitter.noisiest
-                        ):
-                            break
-                        trials -= 1
-                        if not (error := few.fit(trial.tolist()).error) < best:
-                            break
-                        levels, best, improved = trial, error, True
-                    if improved:
-                        break
-            move /= 2
+    if not moving or trials < 3:
+        return fitter.fit(start)
+    best, trials = few.fit(start).error, trials - 1
+
+    def improves(change: np.ndarray) -> bool:
+        nonlocal levels, best, trials
+        trial = levels + np.pad(change, (pinned, 0))
+        in_range = fitter.noisiest <= trial[0] and trial[-1] <= fitter.cleanest
+        if not (trials and in_range and (np.diff(trial) >= SMALLEST_GAP).all()):
+            return False
+        trials -= 1
+        if better := (error := few.fit(trial.tolist()).error) < best:
+            levels, best = trial, error
+        return better
+
+    for move in MOVES:
+        for direction in list(_directions(moving))[: max(3, trials // 4)]:
+            change = next((sign * move * direction for sign in (1, -1) if improves(sign * move * direction)), None)
+            while change is not None and improves(change):
+                pass
     return fitter.fit(levels.tolist())

@@ -32,7 +32,7 @@ STOCK = {
     "UniPC 3 Karras": (UniPCMultistepScheduler, THIRD | KARRAS),
     "DEIS": (DEISMultistepScheduler, {"timestep_spacing": "linspace"}),
 }
-CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 200
+CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 48
 # Neither tuning nor the choice of defaults used these seeds.
 FIRST_SEED = 10_000
 

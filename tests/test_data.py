@@ -149,6 +149,16 @@ def test_unclear_metadata_is_refused(two_images, content, message):
         described(two_images)
 
 
+def test_a_bad_jsonl_line_and_near_duplicate_classes_are_named(two_images):
+    rows = '{"file_name": "a.png", "label": "cat "}\n{"file_name": "b.png", "label": "Cat"}\n'
+    (two_images / "metadata.jsonl").write_text(rows + "[]")
+    with pytest.raises(ValueError, match="line 3"):
+        described(two_images)
+    (two_images / "metadata.jsonl").write_text(rows)
+    with pytest.raises(ValueError, match="only in case"):
+        ds.train(train_data_dir=str(two_images), class_conditional=True, output_dir=str(two_images / "run"))
+
+
 def table(count=10, **extra):
     images = [Image.new("L", (8, 8), 20 * index) for index in range(count)]
     dataset = datasets.Dataset.from_dict({"img": images, "kind": [index % 2 for index in range(count)], **extra})

@@ -303,3 +303,8 @@ def test_inversion_and_likelihood(schedule):
 def test_bad_grids_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         ds.LogSNRScheduler().set_timesteps(**arguments)
+
+
+def test_without_set_timesteps_every_training_timestep_is_a_step():
+    scheduler, noise = ds.LogSNRScheduler(num_train_timesteps=200), torch.randn(1, 8)
+    assert_close(loop(scheduler, GAUSSIAN.model(scheduler), noise), 0.5 * noise, atol=2e-3, rtol=0)

@@ -146,9 +146,12 @@ class LogSNRScheduler(NoisingScheduler):
         return None
 
     def _started(self) -> Run:
-        if self._run is None:
+        if self._run is not None:
+            return self._run
+        if self.order > 1:
             raise ValueError("Call `set_timesteps` before sampling.")
-        return self._run
+        # Like DDPMScheduler, go through every training timestep unless told otherwise.
+        return self.plan_levels(custom_grids.to_clean_end(self.log_snr(self.timesteps)))
 
     def _restart(self, index: int) -> Run:
         run = self._started()

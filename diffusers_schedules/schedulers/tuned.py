@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffusers_schedules.checks import check_count
 from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
 from diffusers_schedules.schedulers.run import Run
 from diffusers_schedules.schedules.predictions import without_variance
-from diffusers_schedules.solvers.spectrum import Spectrum
+from diffusers_schedules.solvers.spectrum import Spectrum, band_count
+
+MAX_SAMPLE_SIZE = 2**28
 
 
 def encode(values: Tensor) -> str:
@@ -74,12 +77,14 @@ class TunedScheduler(LogSNRScheduler):
             return
         try:
             self._shape = tuple(tuned["shape"])
+            check_count("the size of `shape`", math.prod(self._shape), most=MAX_SAMPLE_SIZE)
+            bands = band_count(self._shape)
             self._mean = decode(tuned["mean"]) if tuned["mean"] else None
             for calls, fit in tuned["fits"].items():
                 counts = term_counts(int(calls))
                 if len(fit["log_snr"]) != int(calls):
                     raise ValueError("a fit has the wrong number of levels")
-                self._fits[int(calls)] = fit, list(decode(fit["gains"]).view(sum(counts), -1).split(counts))
+                self._fits[int(calls)] = fit, list(decode(fit["gains"]).view(sum(counts), bands).split(counts))
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"The config's `tuned` entry is damaged ({error!r}); restore it or tune again.") from None
 

@@ -16,6 +16,10 @@ def _cosine_basis(size: int, device: torch.device) -> Tensor:
     return torch.nn.functional.normalize(torch.cos(math.pi / size * index[:, None] * (index + 0.5)), dim=1)
 
 
+def band_count(shape: tuple[int, ...]) -> int:
+    return 2 * RADIAL_BANDS if len(shape) == 3 else 1
+
+
 class Spectrum:
     """The orthonormal cosine transform of (channels, height, width) samples.
 
@@ -27,7 +31,7 @@ class Spectrum:
         self.shape = shape
         self.bases = [_cosine_basis(size, device) for size in shape] if len(shape) == 3 else []
         self.band = torch.zeros(shape, dtype=torch.long, device=device)
-        self.band_count = 1
+        self.band_count = band_count(shape)
         if self.bases:
             channel, down, across = torch.meshgrid(*(torch.arange(n, device=device) for n in shape), indexing="ij")
             side = max(shape[1:])
@@ -35,7 +39,6 @@ class Spectrum:
             # The offset keeps rounding from moving a frequency to another band on another device.
             ring = (RADIAL_BANDS * torch.log1p(radius / 3) / math.log1p(side / 3) + 0.01).long()
             self.band = ring.clamp(max=RADIAL_BANDS - 1) + RADIAL_BANDS * (channel > 0)
-            self.band_count = 2 * RADIAL_BANDS
 
     def _apply(self, values: Tensor, bases: list[Tensor]) -> Tensor:
         if not bases:

@@ -29,4 +29,4 @@ def named(columns: Sequence[str], names: Sequence[str]) -> list[str]:
 
 def as_text(cell: object) -> str | None:
     """A label or caption; of several, the first."""
-    return None if cell is None else str(cell[0] if isinstance(cell, list) and cell else cell)
+    return None if cell is None else str(cell[0] if isinstance(cell, list) and cell else cell).strip()

@@ -8,6 +8,7 @@ import io
 import json
 import os
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,17 +57,24 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
     return rows
 
 
+def _json_row(number: int, line: str) -> dict[str, Any]:
+    with suppress(json.JSONDecodeError):
+        if isinstance(row := json.loads(line), dict):
+            return row
+    raise ValueError(f"line {number} is not one JSON object")
+
+
 def _rows(path: Path) -> list[dict[str, Any]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".csv":
             rows = _csv_rows(text)
         else:
-            rows = [json.loads(line) for line in text.split("\n") if line.strip()]
+            rows = [_json_row(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
         return [{"file_name" if key.lower() == "file_name" else key: row[key] for key in row} for row in rows]
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8; save it as UTF-8 (in a spreadsheet, 'CSV UTF-8').") from None
-    except (ValueError, TypeError, AttributeError, csv.Error) as error:
+    except (ValueError, csv.Error) as error:
         raise ValueError(f"Cannot read {path}: {error}.") from None
 
 

@@ -169,6 +169,10 @@ def build_task(settings: TrainingSettings, pretrained: Any, data: Survey) -> Tas
     if settings.class_conditional and data.unlabelled:
         raise ValueError(f"{data.unlabelled} has no class; use class subfolders or a `label` column.")
     classes = data.classes if settings.class_conditional else []
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+            raise ValueError(f"The classes {other!r} and {name!r} differ only in case; spell them alike or rename one.")
     if pretrained is not None:
         unet, known = pretrained.unet, pretrained.config.get("class_names")
         if known and classes:

@@ -21,10 +21,12 @@ lint: .venv/installed
 
 # Laid over the same environment, with the transformers, peft and hub client of its day.
 oldest: .venv/installed
+	$(BIN)/pip install --quiet aiohttp
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest \
 		diffusers==0.33.0 transformers==4.50.0 tokenizers==0.21.1 peft==0.15.0 huggingface-hub==0.30.2 \
 		accelerate==1.6.0 datasets==3.5.0 fsspec==2024.12.0 pyarrow==19.0.1
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 -m "not hub" $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist.plugin -n 2 -m "not hub" $(OLDEST_TESTS)
 
 .venv/installed: pyproject.toml entry_points.txt
 	$(PYTHON) -m venv .venv

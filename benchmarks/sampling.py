@@ -102,7 +102,7 @@ class Bench:
         for name in STOCK:
             try:
                 rows.append(self.errors(name, self.stock(name), calls, screen))
-            except IndexError:
+            except (IndexError, AssertionError):
                 print(f"{name} fails at {calls} calls on this schedule")
         best = {row["sampler"] for key in ("rmse", "dino") for row in sorted(rows, key=lambda row: row[key])[:1]}
         return (

@@ -76,7 +76,7 @@ def test_import_keeps_the_level_of_each_timestep(source, scheduler_class, tmp_pa
 
 def test_flow_keys_of_dpm_solver_are_imported():
     source = diffusers.UniPCMultistepScheduler(use_flow_sigmas=True, flow_shift=3.0, prediction_type="flow_prediction")
-    ours = ds.LogSNRScheduler.from_config(source.config)
+    ours = ds.LogSNRScheduler.from_config(source.config, grid="schedule")
     ours.set_timesteps(2)
     assert ours.timesteps.tolist() == pytest.approx([1000, 750], abs=1)
     assert ours.log_snr(500) == pytest.approx(0)

@@ -308,3 +308,20 @@ def test_bad_grids_are_named(arguments):
 def test_without_set_timesteps_every_training_timestep_is_a_step():
     scheduler, noise = ds.LogSNRScheduler(num_train_timesteps=200), torch.randn(1, 8)
     assert_close(loop(scheduler, GAUSSIAN.model(scheduler), noise), 0.5 * noise, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [5, 10, 20])
+@pytest.mark.parametrize(
+    "stock",
+    [
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        diffusers.UniPCMultistepScheduler(**SD),
+        diffusers.DPMSolverMultistepScheduler(**SD, use_karras_sigmas=True),
+    ],
+    ids=["flow", "unipc", "dpm-karras"],
+)
+def test_the_default_beats_stock_schedulers_on_clocks_that_it_was_not_chosen_on(stock, steps):
+    ours, noise = ds.LogSNRScheduler.from_config(stock.config), torch.randn(1, 300)
+    truth = MIXTURE.endpoint(ours, noise)
+    errors = [rms(loop(scheduler, MIXTURE.model(ours), noise, steps) - truth) for scheduler in (ours, stock)]
+    assert errors[0] < 0.7 * errors[1]

@@ -38,7 +38,7 @@ CLASS_DEFAULTS: dict[str, Any] = {
     "base_resolution": 64,
     "discrete_time": False,
     "solver": "adams",
-    "grid": None,
+    "grid": "auto",
 }
 DEFAULTS = CHECKPOINT_DEFAULTS | CLASS_DEFAULTS
 SUBCLASS_KEYS = ("learned", "tuned")

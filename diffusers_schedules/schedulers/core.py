@@ -47,7 +47,7 @@ class LogSNRScheduler(NoisingScheduler):
         rescale_betas_zero_snr: End in pure noise.
         trained_betas, beta_schedule, beta_start, beta_end: Take the curve as `DDPMScheduler` would.
         solver: "adams", "dpm-solver++", "sde-dpm-solver++", "ddim", "ddpm", "euler" or "heun".
-        grid: "auto", "schedule", "log-snr" or "karras". By default "schedule" for flow models, else "auto".
+        grid: "auto", "schedule", "log-snr" or "karras".
         clip_sample, clip_sample_range: Clamp the denoised estimate. For pixel models only.
         thresholding, dynamic_thresholding_ratio, sample_max_value: Threshold it dynamically instead.
         variance_type: The "ddpm" solver's variance, as in `DDPMScheduler`.
@@ -62,7 +62,7 @@ class LogSNRScheduler(NoisingScheduler):
         check_number("sample_max_value", config["sample_max_value"], above=0)
         check_number("dynamic_thresholding_ratio", config["dynamic_thresholding_ratio"], 0, 1 + 1e-12)
         self.solver = plugins.build("solver", config["solver"])
-        self.grid = plugins.build("grid", config["grid"] or ("schedule" if config["process"] == "flow" else "auto"))
+        self.grid = plugins.build("grid", config["grid"])
         self.order = self.solver.calls_per_step
         self.num_inference_steps: int | None = None
         self.timesteps = self.clock.timesteps_at(torch.linspace(1, 0, len(self), dtype=torch.float64)).float()

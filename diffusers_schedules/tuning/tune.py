@@ -81,8 +81,8 @@ def tune(
     if batch_size is None:
         batch_size = 2 if {"vae", "vqvae"} & pipe.components.keys() else 16
     check_count("batch_size", batch_size)
-    untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver="adams", grid=None)
-    teacher = TunedScheduler.from_config(untuned.config, grid="auto")
+    untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver="adams", grid="auto")
+    teacher = TunedScheduler.from_config(untuned.config)
     steps = max(REFERENCE_STEPS, 3 * counts[-1])
     batches = max(2, round(budget * REFERENCE_SHARE / steps / batch_size))
     held_out = range(-math.ceil(batches * HELD_OUT_SHARE), 0)

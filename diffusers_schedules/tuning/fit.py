@@ -13,9 +13,15 @@ from diffusers_schedules.tuning.driver import Driver
 from diffusers_schedules.tuning.reference import Reference
 
 RIDGE = 1e-6
-# A least-squares state is a mean, with less detail than a real one, and the model would smooth it further. So the
-# model is told a log-SNR that is higher than the state's, by this over the squared step count.
-UNDERSTATEMENT = 2.8
+
+
+def _understatement(calls: int) -> float:
+    """How much higher a log-SNR the model is told than a state has.
+
+    A least-squares state is a mean, with less detail than a real one, and the model would smooth it further. More
+    calls lose less detail.
+    """
+    return min(0.175, 28 / calls**3)
 
 
 class Fit(NamedTuple):
@@ -82,7 +88,7 @@ class Fitter:
                 output = torch.cat([self.driver.output_at(batch, part, timesteps[index]) for batch, part in batches])
             terms.append(spectrum.forward(run.denoised(index, output, sample)))
             plain = run.step(index, output, sample, None)
-            aim = max(next_log_snr - UNDERSTATEMENT / len(log_snr) ** 2, self.noisiest)
+            aim = max(next_log_snr - _understatement(len(log_snr)), self.noisiest)
             gains.append(_least_squares(spectrum, terms, spectrum.forward(reference.at(aim) - plain)))
             sample = plain + spectrum.combine(gains[-1], terms)
         return Fit(log_snr, gains, rmse(sample, reference.results))

@@ -57,7 +57,7 @@ class Learner:
         )
         # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
         graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
-        step = _Step(task.model, objective, bool(settings.compile), graphs)
+        step = _Step(task.model, objective, settings.compile, graphs)
         self.module, self.optimizer = accelerator.prepare(step, optimizer)
         self.ema = settings.use_ema and EMAModel(
             self.weights,

@@ -17,7 +17,6 @@ from diffusers_schedules.training.tasks import is_text_to_image, native_resoluti
 SAMPLE_STEPS = 300
 BASE_RESOLUTION = 32
 SCALE_SAMPLES = 1024
-COMPILE_FROM_STEPS = 5000
 
 
 def with_defaults(settings: TrainingSettings, **defaults: Any) -> TrainingSettings:
@@ -67,7 +66,6 @@ def resolve(
         settings,
         learning_rate=default_learning_rate(settings),
         lr_warmup_steps=min(500, steps // 20),
-        compile=on_gpu and steps >= COMPILE_FROM_STEPS,
         callback="min-snr",
     )
     if from_scratch and issubclass(plugins.scheduler_class(str(settings.scheduler)), VEGeometricScheduler):

@@ -82,7 +82,7 @@ class TrainingSettings:
         free=True,
         choices=("no", "fp16", "bf16"),
     )
-    compile: bool | None = flag(None, "torch.compile the model. Default: on a GPU, from 5,000 steps.", free=True)
+    compile: bool = flag(False, "torch.compile the model, for long runs on a GPU.", free=True)
     seed: int = flag(0, "Decides the initial weights, data order and noise.", least=0)
 
     output_dir: str = flag("runs/model", "Ends up as a pipeline folder.", free=True)

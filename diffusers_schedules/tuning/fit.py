@@ -21,7 +21,7 @@ def _understatement(calls: int) -> float:
     A least-squares state is a mean, with less detail than a real one, and the model would smooth it further. More
     calls lose less detail.
     """
-    return min(0.175, 28 / calls**3)
+    return min(0.175, 2.8 / calls**2)
 
 
 class Fit(NamedTuple):

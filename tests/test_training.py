@@ -91,7 +91,8 @@ def test_captions_are_learned_and_stock_diffusers_loads_the_result(train, tmp_pa
         )[-4]
         for text in (texts, texts.flip(0))
     )
-    assert right < 0.8 * swapped
+    # A model that ignored its prompt would score the same both ways. A LoRA has far less to learn with.
+    assert right < (0.95 if rank else 0.8) * swapped
 
 
 def test_fine_tuning_keeps_the_schedule_and_the_weights(train, tmp_path):

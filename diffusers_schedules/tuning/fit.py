@@ -69,6 +69,10 @@ class Fitter:
     def cleanest(self) -> float:
         return float(self.reference.log_snr[-1])
 
+    def starts_at_the_top(self, log_snr: list[float]) -> bool:
+        """Whether the first call is the reference's own, so that its output is already known."""
+        return log_snr[0] <= self.noisiest + 1e-3
+
     def on_first(self, count: int) -> "Fitter":
         batches = math.ceil(count / self.driver.batch_size)
         return replace(self, reference=self.reference.first(batches * self.reference.batch_rows))
@@ -76,14 +80,12 @@ class Fitter:
     def fit(self, log_snr: list[float]) -> Fit:
         reference, spectrum = self.reference, self.spectrum
         euler = type(self.scheduler).from_config(self.scheduler.config, solver="euler")
-        run, timesteps = (
-            euler.plan_levels(torch.tensor([*log_snr, math.inf], dtype=torch.float64)),
-            euler.timesteps.tolist(),
-        )
+        run = euler.plan_levels(torch.tensor([*log_snr, math.inf], dtype=torch.float64))
+        timesteps = euler.timesteps.tolist()
         sample, output = reference.samples[0], reference.outputs[0]
         terms, gains = [self.mean, spectrum.forward(sample)], []
         for index, next_log_snr in enumerate(run.log_snr[1:].tolist()):
-            if index or log_snr[0] > self.noisiest + 1e-3:
+            if index or not self.starts_at_the_top(log_snr):
                 batches = enumerate(sample.split(reference.batch_rows))
                 output = torch.cat([self.driver.output_at(batch, part, timesteps[index]) for batch, part in batches])
             terms.append(spectrum.forward(run.denoised(index, output, sample)))

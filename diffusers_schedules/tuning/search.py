@@ -41,7 +41,7 @@ def starting_grid(untuned: LogSNRScheduler, teacher: LogSNRScheduler, shape_can_
 
 def search_grid(fitter: Fitter, start: list[float], allowance: float) -> Fit:
     """A pattern search from `start` on a few trajectories, then a fit on all, in about `allowance` calls."""
-    levels, pinned = np.array(start), int(start[0] <= fitter.noisiest + 1e-3)
+    levels, pinned = np.array(start), int(fitter.starts_at_the_top(start))
     moving = len(start) - pinned
     few = fitter.on_first(SEARCH_SAMPLES)
     trials = int((allowance / max(1, moving) - len(fitter)) // len(few))

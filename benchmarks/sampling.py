@@ -34,7 +34,8 @@ STOCK = {
 }
 CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 48
 # Neither tuning nor the choice of defaults used these seeds.
-FIRST_SEED = 10_000
+FIRST_SEED = 20_000
+TIMED_IMAGES = 8
 
 
 class MixtureNetwork(diffusers.UNet2DModel):
@@ -78,23 +79,30 @@ class Bench:
         scheduler.step = lambda *arguments, generator: scheduler_class.step(scheduler, *arguments)
         return scheduler
 
+    def images(self, scheduler, calls, noises):
+        self.pipe.scheduler = scheduler
+        generators = [torch.Generator().manual_seed(FIRST_SEED + index) for index in range(noises)]
+        arrays = self.pipe(noises, generators, num_inference_steps=calls, output_type="np").images
+        return torch.tensor(arrays).permute(0, 3, 1, 2).nan_to_num() * 2 - 1
+
+    def seconds_per_image(self, scheduler, calls):
+        start = time.perf_counter()
+        self.images(scheduler, calls, TIMED_IMAGES)
+        return (time.perf_counter() - start) / TIMED_IMAGES
+
     def run(self, name, scheduler, calls, noises):
-        """Images, their features, and seconds per image. Runs are kept, so that the benchmark can carry on."""
+        """Images and their features. Runs are kept, so that the benchmark can carry on."""
         path = self.folder / f"{name}-{calls}-{noises}.pt"
         if not path.exists():
-            self.pipe.scheduler, start = scheduler, time.perf_counter()
-            generators = [torch.Generator().manual_seed(FIRST_SEED + index) for index in range(noises)]
-            arrays = self.pipe(noises, generators, num_inference_steps=calls, output_type="np").images
-            seconds = (time.perf_counter() - start) / noises
-            images = torch.tensor(arrays).permute(0, 3, 1, 2).nan_to_num() * 2 - 1
-            torch.save([images, self.features(to_images(images)), seconds], path)
+            images = self.images(scheduler, calls, noises)
+            torch.save([images, self.features(to_images(images))], path)
         return torch.load(path)
 
     def errors(self, name, scheduler, calls, noises):
-        images, features, seconds = self.run(name, scheduler, calls, noises)
+        images, features = self.run(name, scheduler, calls, noises)
         rmse = (images - self.reference[0][:noises]).square().mean((1, 2, 3)).sqrt().mean().item()
         dino = (1 - torch.cosine_similarity(features, self.reference[1][:noises])).mean().item()
-        return {"sampler": name, "calls": calls, "rmse": rmse, "dino": dino, "seconds_per_image": seconds}
+        return {"sampler": name, "calls": calls, "rmse": rmse, "dino": dino}
 
     def stock_rows(self, calls, noises, screen):
         """Every configuration on `screen` noises, then the best by each measure on all."""
@@ -110,13 +118,13 @@ class Bench:
         )
 
     def tuned(self, calls, budget):
+        """A tuned scheduler, and the seconds that tuning took."""
         folder = self.folder / f"tuned-{budget}-{'-'.join(map(str, calls))}"
         if not folder.exists():
             self.pipe.scheduler, start = self.source, time.perf_counter()
             ds.tune(self.pipe, calls, budget=budget).save_pretrained(folder)
             (folder / "seconds").write_text(f"{time.perf_counter() - start:.0f}")
-        print(f"Tuning for {calls} took {(folder / 'seconds').read_text()} s")
-        return ds.TunedScheduler.from_pretrained(folder)
+        return ds.TunedScheduler.from_pretrained(folder), float((folder / "seconds").read_text())
 
 
 def draw_curves(rows, path):
@@ -167,12 +175,14 @@ def main():
 
     rows = [row for calls in CALLS for row in bench.stock_rows(calls, args.noises, screen)]
     rows += [bench.errors("default", bench.default, calls, args.noises) for calls in CALLS]
+    seconds = {"image, UniPC at 10": bench.seconds_per_image(bench.stock("UniPC"), 10)}
     if not args.no_tuning:
-        for group in ([5], [4, 10]):
-            tuned = bench.tuned(group, ds.tuning.tune.DEFAULT_BUDGET)
+        for group in ([4, 10], [5]):
+            tuned, seconds[f"tuning for {group}"] = bench.tuned(group, ds.tuning.tune.DEFAULT_BUDGET)
             rows += [bench.errors("tuned", tuned, calls, args.noises) for calls in group]
+        seconds["image, tuned at 5"] = bench.seconds_per_image(tuned, 5)
     if args.large_budget:
-        name, tuned = f"tuned, budget {args.large_budget}", bench.tuned(TUNED_CALLS, args.large_budget)
+        name, (tuned, _) = f"tuned, budget {args.large_budget}", bench.tuned(TUNED_CALLS, args.large_budget)
         rows += [bench.errors(name, tuned, calls, args.noises) for calls in TUNED_CALLS]
     rows.sort(key=lambda row: row["calls"])
     check = bench.errors(
@@ -180,9 +190,11 @@ def main():
     )["rmse"]
 
     print_table(list(rows[0]), [row.values() for row in rows])
+    print_table(["what", "seconds"], seconds.items())
     print(f"The reference agrees with 80 steps of stock DPM++ 3M to {check:.2g} RMSE.")
     write_result(
-        RESULTS / f"sampling-{args.name}.json", {"noises": args.noises, "reference_check": check, "rows": rows}
+        RESULTS / f"sampling-{args.name}.json",
+        {"noises": args.noises, "reference_check": check, "seconds": seconds, "rows": rows},
     )
     PICTURES.mkdir(exist_ok=True)
     draw_curves(rows, PICTURES / f"sampling-{args.name}.png")

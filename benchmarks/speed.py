@@ -67,6 +67,16 @@ def tensor_rows(shape):
 
     yield race(f"step {shape}", stepping(ours, shape), stepping(diffusers.DPMSolverMultistepScheduler(), shape), per=20)
     yield race(f"add_noise {shape}", *(lambda s=s: s.add_noise(images, noise, timesteps) for s in (ours, stock)), 300)
+    # DDPMScheduler takes no fractions. EulerDiscreteScheduler does, but only those of its grid.
+    cosine, euler = ds.ShiftedCosineScheduler(), diffusers.EulerDiscreteScheduler()
+    euler.set_timesteps(999, DEVICE)
+    fractions = euler.timesteps[timesteps % 999]
+    yield race(
+        f"add_noise {shape}, fractional",
+        *(lambda s=s: s.add_noise(images, noise, fractions) for s in (cosine, euler)),
+        300,
+    )
+    yield race(f"min-SNR loss {shape}, fractional", lambda: callback(cosine, images, noise, fractions), stock_loss, 300)
     for label, scheduler in (("", ours), (", stock scheduler", stock)):
         yield race(
             f"min-SNR loss {shape}{label}", lambda s=scheduler: callback(s, images, noise, timesteps), stock_loss, 300

@@ -180,7 +180,7 @@ def test_keywords_are_checked_and_win():
     with pytest.raises(ValueError, match="no effect"):
         ds.LogSNRScheduler.from_config(config, use_karras_sigmas=True)
     with pytest.raises(ValueError, match="upgrade"):
-        ds.LogSNRScheduler.from_config({**ds.LogSNRScheduler().config, "format_version": 2})
+        ds.LogSNRScheduler.from_config({**ds.LogSNRScheduler().config, "format_version": 99})
     scheduler = ds.LogSNRScheduler.from_config(config, prediction_type="v_prediction", rescale_betas_zero_snr=True)
     assert scheduler.log_snr(999) == -math.inf
     scheduler.register_to_config(prediction_type="sample")
@@ -205,7 +205,9 @@ def test_noising_matches_diffusers_and_keeps_small_noise_in_bf16():
     assert ours.add_noise(zero, zero + 1, torch.tensor([0])).item() == pytest.approx(0.02915, rel=0.005)
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("stored/*/*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("stored/*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 def test_configs_of_released_formats_give_the_same_samples(path):
     stored = json.loads(path.read_text())
     scheduler = getattr(ds, stored["config"]["_class_name"]).from_config(stored["config"])

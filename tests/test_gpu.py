@@ -1,4 +1,6 @@
+import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import tiny
@@ -77,6 +79,15 @@ def test_pipelines_and_tuning_in_half_precision(name, dtype):
     tuned.set_timesteps(3, "cuda", **({"sigmas": [1, 2 / 3, 1 / 3], "mu": 0.5} if name == "flux" else {}))
     with no_synchronisation():
         loop(tuned, network, truth)
+
+
+def test_a_refined_sampler_never_waits_for_the_gpu():
+    stored = json.loads((Path(__file__).parent / "stored/2/tuned.json").read_text())
+    scheduler, noise = ds.TunedScheduler.from_config(stored["config"]), torch.randn(2, 1, 4, 4, device="cuda")
+    scheduler.set_timesteps(3, "cuda")
+    with no_synchronisation():
+        result = loop(scheduler, network, noise)
+    assert_close(result.cpu(), loop(scheduler, network, noise.cpu(), 3), atol=1e-2, rtol=1e-2)
 
 
 def test_adaptive_solving_and_likelihood():

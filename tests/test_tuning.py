@@ -8,8 +8,12 @@ from oracles import GAUSSIAN, Mixture, loop, rms
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
-from diffusers_schedules.schedulers.tuned import encode, term_counts
+from diffusers_schedules.schedulers.fitted import term_counts
+from diffusers_schedules.schedulers.tuned import decode_refiner, encode, encode_refiner
+from diffusers_schedules.solvers.refiner import VIEWS, Refiner, part_sizes
 from diffusers_schedules.solvers.spectrum import Spectrum
+from diffusers_schedules.tuning import refine
+from diffusers_schedules.tuning.errors import rmse, visible_error
 
 SMALL = {"budget": 400, "batch_size": 4, "progress": False}
 
@@ -109,18 +113,65 @@ def test_tuning_keeps_to_its_budget_and_shares_references():
     assert 700 < alone <= 1050 and sum(counted) - alone < 1.7 * alone
 
 
-def test_the_largest_tuned_scheduler_is_under_a_megabyte():
-    spectrum = Spectrum((32, 128, 128), torch.device("cpu"))
+@pytest.mark.parametrize("counts", [range(25, 33), range(refine.MAX_CALLS - 7, refine.MAX_CALLS + 1)])
+def test_the_largest_tuned_scheduler_is_under_a_megabyte(counts):
+    spectrum = Spectrum((channels := refine.MAX_CHANNELS, 128, 128), torch.device("cpu"))
+    refiner = encode_refiner(Refiner(torch.rand(sum(part_sizes(channels))), torch.rand(VIEWS * channels + 1)))
     fits = {
         str(count): {
             "log_snr": [0.1] * count,
             "request": [],
-            "gains": encode(torch.rand(sum(term_counts(count)), spectrum.band_count)),
+            "gains": encode(torch.rand(sum(term_counts(count, count <= refine.MAX_CALLS)), spectrum.band_count)),
+            "refiners": [refiner, refiner] * (count <= refine.MAX_CALLS),
         }
-        for count in range(25, 33)
+        for count in counts
     }
     tuned = {"shape": spectrum.shape, "mean": encode(spectrum.coarse(torch.rand(spectrum.shape))), "fits": fits}
     assert len(ds.TunedScheduler(tuned=tuned).to_json_string()) < 1_000_000
+
+
+def test_a_faint_error_in_a_clean_area_counts_for_more_than_in_a_busy_one():
+    torch.manual_seed(0)
+    error, grain = torch.randn(4, 3, 16, 16) * (torch.arange(16) < 8), 0.2 * torch.randn(4, 3, 16, 8)
+    in_busy, in_clean = (error + torch.nn.functional.pad(grain, sides) for sides in ((0, 8), (8, 0)))
+    assert rmse(in_busy, 0) == pytest.approx(rmse(in_clean, 0), rel=0.02)
+    plain, busy, clean = (visible_error(part, floor=1e-4) for part in (error, in_busy, in_clean))
+    assert clean - plain > 10 * (busy - plain) > 0
+
+
+def test_a_refiner_learns_a_nonlinear_rule_from_crops_and_is_stored_exactly():
+    torch.manual_seed(0)
+    views, fresh = torch.randn(2, 32, VIEWS, 8, 40)
+    with torch.inference_mode():
+        refiner = refine.train_refiner(views.clone(), views[:, :1] * (views[:, 1:2] > 0))
+    truth = fresh[:, :1] * (fresh[:, 1:2] > 0)
+    assert rms(refiner(fresh) - truth) < 0.7 * rms(fresh[:, :1] / 2 - truth)
+    assert torch.equal(decode_refiner(encode_refiner(refiner), (1, 8, 40))(fresh), refiner(fresh))
+
+
+def test_a_refiner_that_only_memorised_is_turned_off():
+    torch.manual_seed(0)
+    views = torch.randn(20, VIEWS, 8, 8)
+    assert not refine.train_refiner(views, torch.randn(20, 1, 8, 8))(views).any()
+
+
+def test_a_refined_step_beats_every_linear_one_and_survives_saving(tmp_path):
+    pipe, arguments, untuned = prepared("stable_diffusion", Mixture((-0.5, 0.5), 0.3))
+    arguments |= {"height": 16, "width": 16}
+    random_state, noise = torch.get_rng_state(), torch.randn(2, 4, 16, 16, generator=torch.Generator().manual_seed(1))
+    ds.tune(pipe, 1, budget=2500, batch_size=16, progress=False, **arguments).save_pretrained(tmp_path)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    tuned = ds.TunedScheduler.from_pretrained(tmp_path)
+    truth, refined = states(pipe, arguments | {"latents": noise}, (untuned, 60), (tuned, 1))
+    best_linear = noise * (noise * truth).sum() / noise.square().sum()
+    assert rms(refined - truth) < 0.85 * rms(best_linear - truth)
+
+
+def test_refiners_that_do_harm_are_dropped(monkeypatch):
+    pipe, _, _ = prepared("ddpm")
+    harmful = Refiner(torch.full([sum(part_sizes(3))], 0.01), torch.ones(3 * VIEWS + 1))
+    monkeypatch.setattr("diffusers_schedules.tuning.fit.train_refiner", lambda *_: harmful)
+    assert not ds.tune(pipe, 2, budget=1800, progress=False).config["tuned"]["fits"]["2"]["refiners"]
 
 
 def test_a_damaged_config_is_refused(tuned_sd):

@@ -30,4 +30,4 @@ def run(args: argparse.Namespace) -> None:
         pipe, args.num_inference_steps, budget=args.budget, batch_size=args.batch_size, seed=args.seed, **call
     )
     scheduler.save_pretrained(args.output_dir)
-    print(f"{scheduler!r}\nWrote {args.output_dir}; load it with TunedScheduler.from_pretrained, or `--scheduler`.")
+    print(f"Wrote {args.output_dir}; load it with TunedScheduler.from_pretrained, or `--scheduler`.")

@@ -9,7 +9,7 @@ from diffusers_schedules.schedulers import stock
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.specs import spec_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Every β-based stock class raises on this value, where it would otherwise fall back to linear betas.
 NOT_BETAS = "use scheduler.to_diffusers()"
 

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.schedules.modifiers import LOG_SNR_FLOOR
 from diffusers_schedules.schedules.predictions import call_model, without_variance
 from diffusers_schedules.schedules.processes import mix, per_sample, unit_alpha_sigma
-from diffusers_schedules.solvers.error_control import Report, integrate
+from diffusers_schedules.solvers.error_control import Report, integrate, root_mean_square
 
 Model = Callable[..., Any]
 DEFAULT_STEPS = 20
@@ -37,13 +38,10 @@ class ProbabilityFlow:
         span = scheduler.span()
         self.noisy, self.clean = span.capped(LOG_SNR_FLOOR), span.clean
 
-    def input_scale(self, log_snr: Tensor) -> Tensor:
-        return self.scheduler.prediction.input_scales(log_snr)[1] / unit_alpha_sigma(log_snr)[1]
-
     def estimates(self, state: Tensor, log_snr: Tensor) -> tuple[Tensor, Tensor]:
         """(x̂₀, ε̂) for flat float64 states."""
         prediction = self.scheduler.prediction
-        fed = (per_sample(self.input_scale(log_snr), state) * state).view(self.like.shape).to(self.like)
+        fed = (per_sample(prediction.input_gain(log_snr), state) * state).view(self.like.shape).to(self.like)
         timesteps = self.scheduler.clock.timesteps(log_snr).expand(len(fed))
         timesteps = timesteps.to(fed.device, torch.promote_types(fed.dtype, torch.float32))
         output = without_variance(call_model(self.model, fed, timesteps, **self.conditioning), fed)
@@ -56,7 +54,7 @@ class ProbabilityFlow:
         return mix(alpha * sigma**2 / 2, x0, -(alpha**2) * sigma / 2, noise)
 
     def solution(self, value: Tensor, report: Report, extra_calls: int) -> Solution:
-        report = Report(report.calls + extra_calls, report.rejections, report.converged)
+        report = replace(report, calls=report.calls + extra_calls)
         if not report.converged:
             warnings.warn(
                 f"The solver did not converge within {report.calls} model calls; raise `max_calls` or `tolerance`.",
@@ -97,7 +95,7 @@ def sample(
     if num_inference_steps is not None:
         raise ValueError("Pass `num_inference_steps` or `tolerance`, not both.")
     flow = ProbabilityFlow(model, scheduler, noise, conditioning)
-    start = flat(state) / flow.input_scale(as_float64(flow.noisy))
+    start = flat(state) / scheduler.prediction.input_gain(as_float64(flow.noisy))
     end, report = integrate(flow.slope, start, flow.noisy, flow.clean, tolerance, max_calls, reserved=1)
     x0, _ = flow.estimates(end, as_float64(flow.clean))
     return flow.solution(x0.view(noise.shape).to(noise), report, 1)
@@ -120,7 +118,7 @@ def invert(
     # Undo sampling's last act, which removes the noise that the model sees at the cleanest level.
     start = alpha * flat(images) + sigma * flow.estimates(alpha * flat(images), clean)[1]
     end, report = integrate(flow.slope, start, flow.clean, flow.noisy, tolerance, max_calls, reserved=1)
-    noise = end * flow.input_scale(as_float64(flow.noisy)) / scheduler.init_noise_sigma
+    noise = end * scheduler.prediction.input_gain(as_float64(flow.noisy)) / scheduler.init_noise_sigma
     return flow.solution(noise.view(images.shape).to(images), report, 1)
 
 
@@ -164,7 +162,7 @@ def bits_per_dim(
         return torch.cat([velocity.detach(), torch.stack(products).sum(0).mean(1, keepdim=True)], dim=1)
 
     def norm(error: Tensor) -> Tensor:
-        return error[:, :-1].square().mean(1).sqrt().maximum(error[:, -1].abs())
+        return root_mean_square(error[:, :-1]).maximum(error[:, -1].abs())
 
     alpha, _ = unit_alpha_sigma(as_float64(flow.clean))
     start = torch.nn.functional.pad(alpha * data, (0, 1))

@@ -10,56 +10,39 @@ from torch import Tensor
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
+from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps, term_counts
 from diffusers_schedules.schedulers.run import Run
 from diffusers_schedules.schedules.predictions import without_variance
-from diffusers_schedules.solvers.spectrum import Spectrum, band_count
+from diffusers_schedules.solvers.refiner import VIEWS, Refiner, part_sizes
+from diffusers_schedules.solvers.spectrum import band_count
 
 MAX_SAMPLE_SIZE = 2**28
 
 
-def encode(values: Tensor) -> str:
-    """Little-endian float32 in base64: exact, and a quarter of the size of a JSON list."""
-    return base64.b64encode(values.detach().cpu().numpy().astype("<f4").tobytes()).decode()
+def encode(values: Tensor, dtype: str = "<f4") -> str:
+    """Little-endian floats in base64: exact, and a quarter of the size of a JSON list."""
+    return base64.b64encode(values.detach().cpu().numpy().astype(dtype).tobytes()).decode()
 
 
-def decode(text: str) -> Tensor:
-    values = torch.from_numpy(np.frombuffer(base64.b64decode(text, validate=True), "<f4").astype(np.float32))
+def decode(text: str, dtype: str = "<f4") -> Tensor:
+    values = torch.from_numpy(np.frombuffer(base64.b64decode(text, validate=True), dtype).astype(np.float32))
     if not values.isfinite().all():
         raise ValueError("it holds a non-finite number")
     return values
 
 
-def term_counts(calls: int) -> list[int]:
-    """Each step combines the mean image, the initial noise and every denoised estimate so far."""
-    return [index + 3 for index in range(calls)]
+def encode_refiner(refiner: Refiner) -> str:
+    return encode(torch.cat([refiner.weights, refiner.scales]), "<f2")
+
+
+def decode_refiner(text: str, shape: tuple[int, ...]) -> Refiner:
+    channels, _, _ = shape
+    return Refiner(*decode(text, "<f2").split([sum(part_sizes(channels)), VIEWS * channels + 1]))
 
 
 def request_of(sigmas: Numbers | None, mu: float | None) -> list[float]:
     """What a flow pipeline asked for besides the step count. It changes with the image size."""
     return [round(float(value), 5) for value in [*([] if sigmas is None else sigmas), *([] if mu is None else [mu])]]
-
-
-class FittedRun(Run):
-    """A first-order step, plus a fitted combination of everything seen so far, band by band."""
-
-    def fit_with(self, shape: tuple[int, ...], gains: list[Tensor], mean: Tensor | None) -> None:
-        self.shape, self.gains, self.mean = shape, gains, mean
-        self.move_to(self.device)
-
-    def move_to(self, device: torch.device) -> None:
-        self.spectrum = Spectrum(self.shape, device)
-        self.gains = [gains.to(device, non_blocking=True) for gains in self.gains]
-        self.mean_spectrum = self.spectrum.padded(self.mean)
-
-    def step(self, index: int, output: Tensor, sample: Tensor, generator: Any) -> Tensor:
-        if self.mean_spectrum.device != sample.device:
-            self.move_to(sample.device)
-        seen = self.history if index else (self.spectrum.forward(sample),)
-        terms = (*seen, self.spectrum.forward(self.denoised(index, output, sample)))
-        self.history = ()
-        result = super().step(index, output, sample.float(), generator)
-        self.history = terms if index + 1 < len(self.rows) else ()
-        return (result + self.spectrum.combine(self.gains[index], [self.mean_spectrum, *terms])).to(sample.dtype)
 
 
 class TunedScheduler(LogSNRScheduler):
@@ -72,7 +55,7 @@ class TunedScheduler(LogSNRScheduler):
 
     def _prepare(self, config: dict[str, Any]) -> None:
         super()._prepare(config)
-        self._fits: dict[int, tuple[dict[str, Any], list[Tensor]]] = {}
+        self._fits: dict[int, tuple[dict[str, Any], list[Tensor], dict[int, Refiner]]] = {}
         if (tuned := config["tuned"]) is None:
             return
         try:
@@ -81,10 +64,16 @@ class TunedScheduler(LogSNRScheduler):
             bands = band_count(self._shape)
             self._mean = decode(tuned["mean"]) if tuned["mean"] else None
             for calls, fit in tuned["fits"].items():
-                counts = term_counts(int(calls))
+                refiners = [decode_refiner(text, self._shape) for text in fit.get("refiners", [])]
+                counts = term_counts(int(calls), bool(refiners))
                 if len(fit["log_snr"]) != int(calls):
                     raise ValueError("a fit has the wrong number of levels")
-                self._fits[int(calls)] = fit, list(decode(fit["gains"]).view(sum(counts), bands).split(counts))
+                gains = list(decode(fit["gains"]).view(sum(counts), bands).split(counts))
+                self._fits[int(calls)] = (
+                    fit,
+                    gains,
+                    dict(zip(refined_steps(int(calls)), refiners, strict=bool(refiners))),
+                )
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"The config's `tuned` entry is damaged ({error!r}); restore it or tune again.") from None
 
@@ -102,13 +91,13 @@ class TunedScheduler(LogSNRScheduler):
         mu: float | None = None,
     ) -> None:
         super().set_timesteps(num_inference_steps, device, timesteps, sigmas, mu)
-        fit, gains = self._fits.get(len(self._told), (None, []))
+        fit, gains, refiners = self._fits.get(len(self._told), (None, [], {}))
         if fit is None or timesteps is not None or fit["request"] != request_of(sigmas, mu):
             return
         self._untuned = self._started(), self._told
         grid = torch.tensor([*fit["log_snr"], math.inf], dtype=torch.float64)
         self._run = FittedRun.first_order(self.plan_levels(grid, device))
-        self._run.fit_with(self._shape, gains, self._mean)
+        self._run.fit_with(self._shape, self._mean, gains, refiners)
 
     def _fall_back(self, retime: bool) -> None:
         """Hand over to the untuned solver; with `retime` on its own grid, written into the pipeline's `timesteps`."""

@@ -92,6 +92,10 @@ class Prediction:
     def input_scales(self, log_snr: Tensor) -> tuple[Tensor, Tensor]:
         return self._input(*unit_alpha_sigma(log_snr))
 
+    def input_gain(self, log_snr: Tensor) -> Tensor:
+        """The network's input over the unit-variance state α·x₀ + σ·ε."""
+        return self.input_scales(log_snr)[1] / unit_alpha_sigma(log_snr)[1]
+
     def scales(self, log_snr: object) -> Scales:
         unit = unit_alpha_sigma(as_float64(log_snr))
         return Scales(*self._input(*unit), *self._target(*unit))

@@ -32,7 +32,7 @@ class Report:
     converged: bool
 
 
-def _root_mean_square(values: Tensor) -> Tensor:
+def root_mean_square(values: Tensor) -> Tensor:
     return values.square().mean(1).sqrt()
 
 
@@ -44,7 +44,7 @@ def integrate(
     tolerance: float,
     max_calls: int,
     reserved: int = 0,
-    norm: Callable[[Tensor], Tensor] = _root_mean_square,
+    norm: Callable[[Tensor], Tensor] = root_mean_square,
 ) -> tuple[Tensor, Report]:
     """Solve d state/d time = slope(state, time) for a float64 state of shape (samples, values).
 

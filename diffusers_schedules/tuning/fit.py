@@ -8,11 +8,17 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps
+from diffusers_schedules.solvers.refiner import Refiner
 from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.driver import Driver
+from diffusers_schedules.tuning.errors import visible_error
 from diffusers_schedules.tuning.reference import Reference
+from diffusers_schedules.tuning.refine import can_refine, train_refiner
 
 RIDGE = 1e-6
+# A squared error that nobody sees, as a share of the samples' mean square: under half a level of an 8-bit image.
+INVISIBLE = 2e-5
 
 
 def _understatement(calls: int) -> float:
@@ -27,12 +33,8 @@ def _understatement(calls: int) -> float:
 class Fit(NamedTuple):
     log_snr: list[float]
     gains: list[Tensor]
+    refiners: list[Refiner]
     error: float
-
-
-def rmse(samples: Tensor, reference: Tensor) -> float:
-    """The mean over samples of each one's root mean squared error."""
-    return float((samples - reference).reshape(len(samples), -1).square().mean(1).sqrt().mean())
 
 
 def _least_squares(spectrum: Spectrum, terms: list[Tensor], target: Tensor) -> Tensor:
@@ -47,6 +49,24 @@ def _least_squares(spectrum: Spectrum, terms: list[Tensor], target: Tensor) -> T
     return gains
 
 
+class _FittingRun(FittedRun):
+    """Fits each part of a step to `target` just before it is used."""
+
+    target: Tensor
+    refining: list[int]
+
+    def combination(self, index: int, terms: list[Tensor], plain: Tensor) -> Tensor:
+        self.gains.append(_least_squares(self.spectrum, terms, self.spectrum.forward(self.target - plain)))
+        return super().combination(index, terms, plain)
+
+    def refines(self, index: int) -> bool:
+        return index in self.refining
+
+    def refinement(self, index: int, views: Tensor, linear: Tensor) -> Tensor:
+        self.refiners[index] = train_refiner(views, self.target - linear)
+        return torch.cat([self.refiners[index](part) for part in views.split(1)])
+
+
 @dataclass
 class Fitter:
     """Fits corrections to first-order steps, so that they follow `reference`."""
@@ -54,8 +74,7 @@ class Fitter:
     driver: Driver
     scheduler: LogSNRScheduler
     reference: Reference
-    spectrum: Spectrum
-    mean: Tensor
+    mean: Tensor | None
 
     def __len__(self) -> int:
         """The number of trajectories."""
@@ -77,20 +96,21 @@ class Fitter:
         batches = math.ceil(count / self.driver.batch_size)
         return replace(self, reference=self.reference.first(batches * self.reference.batch_rows))
 
-    def fit(self, log_snr: list[float]) -> Fit:
-        reference, spectrum = self.reference, self.spectrum
-        euler = type(self.scheduler).from_config(self.scheduler.config, solver="euler")
-        run = euler.plan_levels(torch.tensor([*log_snr, math.inf], dtype=torch.float64))
-        timesteps = euler.timesteps.tolist()
+    def fit(self, log_snr: list[float], refine: bool = False) -> Fit:
+        reference, calls = self.reference, len(log_snr)
         sample, output = reference.samples[0], reference.outputs[0]
-        terms, gains = [self.mean, spectrum.forward(sample)], []
-        for index, next_log_snr in enumerate(run.log_snr[1:].tolist()):
+        run = _FittingRun.first_order(
+            self.scheduler.plan_levels(torch.tensor([*log_snr, math.inf], dtype=torch.float64))
+        )
+        run.fit_with(sample.shape[1:], self.mean, [], {})
+        run.refining = refined_steps(calls) if refine and can_refine(sample, calls) else []
+        for index, (timestep, next_log_snr) in enumerate(
+            zip(self.scheduler.timesteps.tolist(), run.log_snr[1:].tolist())
+        ):
             if index or not self.starts_at_the_top(log_snr):
                 batches = enumerate(sample.split(reference.batch_rows))
-                output = torch.cat([self.driver.output_at(batch, part, timesteps[index]) for batch, part in batches])
-            terms.append(spectrum.forward(run.denoised(index, output, sample)))
-            plain = run.step(index, output, sample, None)
-            aim = max(next_log_snr - _understatement(len(log_snr)), self.noisiest)
-            gains.append(_least_squares(spectrum, terms, spectrum.forward(reference.at(aim) - plain)))
-            sample = plain + spectrum.combine(gains[-1], terms)
-        return Fit(log_snr, gains, rmse(sample, reference.results))
+                output = torch.cat([self.driver.output_at(batch, part, timestep) for batch, part in batches])
+            run.target = reference.at(max(next_log_snr - _understatement(calls), self.noisiest))
+            sample = run.step(index, output, sample, None)
+        error = visible_error(sample - reference.results, INVISIBLE * float(reference.results.square().mean()))
+        return Fit(log_snr, run.gains, list(run.refiners.values()), float(error))

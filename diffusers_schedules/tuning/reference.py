@@ -43,4 +43,4 @@ class Reference:
             alpha, sigma = unit_alpha_sigma(known)
             value, slope = alpha * x0 + sigma * noise, sigma * x0 - alpha * noise
             state += near**2 * ((3 - 2 * near) * value + sign * (1 - near) * width * slope)
-        return state * float(self.prediction.input_scales(level)[1] / unit_alpha_sigma(level)[1])
+        return state * float(self.prediction.input_gain(level))

@@ -23,8 +23,8 @@ def _directions(count: int) -> Iterator[np.ndarray]:
     yield from np.eye(count) / (1 + (count > 2))
 
 
-def starting_grid(untuned: LogSNRScheduler, teacher: LogSNRScheduler, shape_can_change: bool) -> list[float]:
-    """The levels that `untuned` last ran on; or, if its first call is nearly blind, a grid from lower down.
+def starting_grids(untuned: LogSNRScheduler, teacher: LogSNRScheduler, shape_can_change: bool) -> list[list[float]]:
+    """The levels that `untuned` last ran on; before them, if its first call is nearly blind, a grid from lower down.
 
     The first call always gets the raw noise, but may be told of less noise, and then shows far more of the image. That
     is not done where the user chooses the size, since an exact fallback for other sizes needs a true first call.
@@ -33,36 +33,43 @@ def starting_grid(untuned: LogSNRScheduler, teacher: LogSNRScheduler, shape_can_
     span = teacher.span()
     blind = levels[0] < NEARLY_BLIND + span.shift - 1
     if shape_can_change or not blind or untuned.init_noise_sigma != 1:
-        return levels
+        return [levels]
     cleanest = teacher.grid.levels(len(levels) + 1, span)[-1].item()
     first = NEARLY_BLIND + span.shift - max(0, len(levels) - 5) ** 0.5 / 2
-    return KarrasGrid().levels(len(levels), span._replace(noisy=max(first, levels[0]), clean=cleanest)).tolist()
+    return [
+        KarrasGrid().levels(len(levels), span._replace(noisy=max(first, levels[0]), clean=cleanest)).tolist(),
+        levels,
+    ]
 
 
-def search_grid(fitter: Fitter, start: list[float], allowance: float) -> Fit:
-    """A pattern search from `start` on a few trajectories, then a fit on all, in about `allowance` calls."""
-    levels, pinned = np.array(start), int(fitter.starts_at_the_top(start))
-    moving = len(start) - pinned
+def search_grid(fitter: Fitter, starts: list[list[float]], allowance: float) -> list[Fit]:
+    """A pattern search from the best start on a few trajectories, then a fit on all, in about `allowance` calls.
+
+    If that fit is refined, the search's own follows it: the grid was chosen without refiners, and may not suit them.
+    """
     few = fitter.on_first(SEARCH_SAMPLES)
-    trials = int((allowance / max(1, moving) - len(fitter)) // len(few))
-    if not moving or trials < 3:
-        return fitter.fit(start)
-    best, trials = few.fit(start).error, trials - 1
+    calls = len(starts[0]) - fitter.starts_at_the_top(starts[0])
+    trials = int((allowance / max(1, calls) - len(fitter)) // len(few)) - len(starts)
+    if trials < 0:
+        return [fitter.fit(starts[0])]
+    best = min((few.fit(start) for start in starts), key=lambda fit: fit.error)
+    pinned = int(fitter.starts_at_the_top(best.log_snr))
 
     def improves(change: np.ndarray) -> bool:
-        nonlocal levels, best, trials
-        trial = levels + np.pad(change, (pinned, 0))
+        nonlocal best, trials
+        trial = best.log_snr + np.pad(change, (pinned, 0))
         in_range = fitter.noisiest <= trial[0] and trial[-1] <= fitter.cleanest
         if not (trials and in_range and (np.diff(trial) >= SMALLEST_GAP).all()):
             return False
         trials -= 1
-        if better := (error := few.fit(trial.tolist()).error) < best:
-            levels, best = trial, error
+        if better := (fit := few.fit(trial.tolist())).error < best.error:
+            best = fit
         return better
 
     for move in MOVES:
-        for direction in list(_directions(moving))[: max(3, trials // 4)]:
+        for direction in list(_directions(len(best.log_snr) - pinned))[: max(3, trials // 4)]:
             change = next((sign * move * direction for sign in (1, -1) if improves(sign * move * direction)), None)
             while change is not None and improves(change):
                 pass
-    return fitter.fit(levels.tolist())
+    final = fitter.fit(best.log_snr, refine=True)
+    return [final, best] if final.refiners else [final]

@@ -9,12 +9,13 @@ from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.tuned import TunedScheduler, encode
+from diffusers_schedules.schedulers.tuned import TunedScheduler, encode, encode_refiner
 from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.driver import Driver
-from diffusers_schedules.tuning.fit import Fitter, rmse
+from diffusers_schedules.tuning.errors import rmse
+from diffusers_schedules.tuning.fit import Fit, Fitter
 from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.search import search_grid, starting_grid
+from diffusers_schedules.tuning.search import search_grid, starting_grids
 
 DEFAULT_BUDGET = 5000
 MAX_STEPS = 32
@@ -24,6 +25,8 @@ REFERENCE_STEPS = 24
 REFERENCE_SHARE = 0.45
 MAX_REFERENCE_BYTES = 2**30
 HELD_OUT_SHARE = 1 / 6
+# Refiners remove grain, which RMSE barely sees, so a refined fit is kept unless its RMSE is this many times higher.
+REFINED_MARGIN = 1.15
 
 
 def _step_counts(num_inference_steps: int | Sequence[int]) -> list[int]:
@@ -47,6 +50,15 @@ def _references(driver: Driver, teacher: LogSNRScheduler, steps: int, batches: i
     return Reference(
         teacher.prediction, teacher.log_snr(teacher.timesteps), stores[0], stores[1], stores[2][0], len(result)
     )
+
+
+def _stored(fit: Fit, request: list[float]) -> dict[str, Any]:
+    return {
+        "log_snr": [max(level, -1e3) for level in fit.log_snr],
+        "gains": encode(torch.cat(fit.gains).nan_to_num()),
+        "refiners": [encode_refiner(refiner) for refiner in fit.refiners],
+        "request": request,
+    }
 
 
 @torch.no_grad()
@@ -86,7 +98,7 @@ def tune(
     steps = max(REFERENCE_STEPS, 3 * counts[-1])
     batches = max(2, round(budget * REFERENCE_SHARE / steps / batch_size))
     held_out = range(-math.ceil(batches * HELD_OUT_SHARE), 0)
-    checking = 2 * len(held_out) * batch_size
+    checking = 3 * len(held_out) * batch_size
     allowance = {count: max(0, budget * (1 - REFERENCE_SHARE) - checking * count) for count in counts}
     planned = batches * batch_size * steps + sum(allowance.values()) + checking * sum(counts)
 
@@ -100,7 +112,7 @@ def tune(
             # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
             with_mean = spectrum.bases and not driver.conditions
             mean = spectrum.coarse(spectrum.forward(reference.results.mean(0))) if with_mean else None
-            fitter = Fitter(driver, untuned, reference, spectrum, spectrum.padded(mean))
+            fitter = Fitter(driver, TunedScheduler.from_config(untuned.config, solver="euler"), reference, mean)
             tuned: dict[str, Any] = {
                 "shape": list(shape),
                 "mean": None if mean is None else encode(mean),
@@ -111,18 +123,20 @@ def tune(
             def held_out_error(scheduler: LogSNRScheduler, count: int) -> float:
                 return rmse(torch.cat([driver.run(batch, scheduler, count)[2] for batch in held_out]), truth)
 
+            def checked(fit: Fit) -> tuple[float, float, dict[str, Any]]:
+                entry, count = _stored(fit, driver.request), len(fit.log_snr)
+                alone = TunedScheduler.from_config(untuned.config, tuned=tuned | {"fits": {str(count): entry}})
+                error = held_out_error(alone, count)
+                return error / (REFINED_MARGIN if fit.refiners else 1), error, entry
+
             for count in counts:
                 before = held_out_error(untuned, count)
-                fit = search_grid(fitter, starting_grid(untuned, teacher, driver.shape_can_change), allowance[count])
-                tuned["fits"][str(count)] = {
-                    "log_snr": [max(level, -1e3) for level in fit.log_snr],
-                    "gains": encode(torch.cat(fit.gains).nan_to_num()),
-                    "request": driver.request,
-                }
-                after = held_out_error(TunedScheduler.from_config(untuned.config, tuned=tuned), count)
-                if not after < before:
-                    del tuned["fits"][str(count)]
-                tuned["report"][str(count)] = {"before": before, "after": min(before, after)}
+                fits = search_grid(fitter, starting_grids(untuned, teacher, driver.shape_can_change), allowance[count])
+                helpful = [result for result in map(checked, fits) if result[1] < before]
+                _, after, entry = min(helpful, key=lambda result: result[0], default=(0, before, None))
+                tuned["report"][str(count)] = {"before": before, "after": after}
+                if entry:
+                    tuned["fits"][str(count)] = entry
         finally:
             pipe.maybe_free_model_hooks()
         bar.total = bar.n

@@ -1,0 +1,25 @@
+"""How far samples are from their references."""
+
+import torch
+from torch import Tensor
+
+from diffusers_schedules.solvers.error_control import root_mean_square
+from diffusers_schedules.solvers.refiner import blurred
+
+
+def rmse(samples: Tensor, reference: Tensor) -> float:
+    """The mean over samples of each one's root mean squared error."""
+    return float(root_mean_square((samples - reference).reshape(len(samples), -1)).mean())
+
+
+def visible_error(error: Tensor, floor: float) -> Tensor:
+    """A mean logarithm of squared errors: of each 3×3 area, of its fine detail, and a little of each whole sample.
+
+    Halving a faint error in a flat area, where it shows, then gains as much as halving a large one in a busy area.
+    Squared errors below `floor` hardly count.
+    """
+    whole = (error.reshape(len(error), -1).square().mean(1) + floor).log().mean()
+    if error.ndim != 4:
+        return whole
+    local = blurred(torch.stack([error, error - blurred(error)], dim=1).square().mean(2))
+    return (whole + 4 * (local + floor).log().mean()) / 5

@@ -113,6 +113,7 @@ def test_plot_takes_names_configs_and_folders(run, tmp_path):
         ("train --scheduler learnt", "Did you mean 'learned'"),
         ("train --output_dir model", "not empty"),
         ("train --train_data_dir nowhere", "not a folder"),
+        ("sample modle --output out.png", "modle is not a folder"),
         ("train --resolution 30 --model_config_name_or_path nowhere/at/all", "nowhere"),
     ],
 )

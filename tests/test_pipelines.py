@@ -138,3 +138,14 @@ def test_all_four_give_the_same_proper_images_from_a_real_checkpoint():
     )
     for scheduler in four_schedulers():
         assert rms(images(type(scheduler).from_config(config), 12) - truth) < 0.03
+
+
+def test_a_pipeline_with_class_names_loads_again(tmp_path):
+    unet = diffusers.UNet2DModel.from_config(tiny.ddpm()[0].unet.config, num_class_embeds=3)
+    pipe = ds.LogSNRPipeline(unet, ds.ShiftedCosineScheduler(), {"cat": 0, "dog": 1})
+    pipe.save_pretrained(tmp_path)
+    made, again = (
+        p(class_labels=["dog"], generator=torch.Generator().manual_seed(0), num_inference_steps=2, output_type="pt")
+        for p in (pipe, diffusers.DiffusionPipeline.from_pretrained(tmp_path))
+    )
+    assert torch.equal(made.images, again.images)

@@ -87,6 +87,8 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
         pipe.scheduler = load_scheduler(folder)
     elif folder.is_dir() and not (folder / INDEX_FILE).exists():
         raise ValueError(f"{folder} has no {INDEX_FILE}; pass a pipeline folder, a checkpoint or a Hub id.")
+    elif not folder.is_dir() and (folder.is_absolute() or len(folder.parts) != 2):
+        raise ValueError(f"{model} is not a folder, nor a Hub id of the form owner/name.")
     else:
         pipe = DiffusionPipeline.from_pretrained(str(model), torch_dtype=dtype)
     if type(pipe).__name__ in ("ScoreSdeVePipeline", "DDIMPipeline", "PNDMPipeline"):

@@ -1,10 +1,10 @@
 """A small pipeline for what diffusers' own cannot run: error control, NCSN++, and a class-conditional UNet."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Optional
 
 import torch
-from diffusers import DiffusionPipeline, ImagePipelineOutput, UNet2DModel
+from diffusers import DiffusionPipeline, ImagePipelineOutput, SchedulerMixin, UNet2DModel
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
@@ -32,7 +32,13 @@ class LogSNRPipeline(DiffusionPipeline):
 
     model_cpu_offload_seq = "unet"
 
-    def __init__(self, unet: UNet2DModel, scheduler: Any, class_names: dict[str, int] | None = None) -> None:
+    # diffusers 0.33 reads these annotations when it loads a pipeline, and fails on `X | None`.
+    def __init__(
+        self,
+        unet: UNet2DModel,
+        scheduler: SchedulerMixin,
+        class_names: Optional[dict[str, int]] = None,  # noqa: UP045
+    ) -> None:
         super().__init__()
         if not isinstance(scheduler, LogSNRScheduler):
             scheduler = LogSNRScheduler.from_config(scheduler.config)

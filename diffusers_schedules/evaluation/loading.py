@@ -7,8 +7,10 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import DiffusionPipeline
+from packaging.version import Version
 from PIL import Image
 
 from diffusers_schedules import plugins
@@ -18,6 +20,8 @@ from diffusers_schedules.schedulers.core import LogSNRScheduler
 from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.training.checkpoints import CONFIG_FILE, INDEX_FILE, LORA_FILE
+
+DTYPE_KEYWORD = "dtype" if Version(diffusers.__version__) >= Version("0.44") else "torch_dtype"
 
 
 def from_any_config(config: Mapping[str, Any], **options: Any) -> LogSNRScheduler:
@@ -82,7 +86,7 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
     folder = Path(model)
     if (folder / LORA_FILE).exists() and (folder / CONFIG_FILE).exists() and not (folder / INDEX_FILE).exists():
         base = json.loads((folder / CONFIG_FILE).read_text())["pretrained_model_name_or_path"]
-        pipe = DiffusionPipeline.from_pretrained(base, torch_dtype=dtype)
+        pipe = DiffusionPipeline.from_pretrained(base, **{DTYPE_KEYWORD: dtype})
         pipe.load_lora_weights(str(folder), weight_name=LORA_FILE)
         pipe.scheduler = load_scheduler(folder)
     elif folder.is_dir() and not (folder / INDEX_FILE).exists():
@@ -90,7 +94,7 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
     elif not folder.is_dir() and (folder.is_absolute() or len(folder.parts) != 2):
         raise ValueError(f"{model} is not a folder, nor a Hub id of the form owner/name.")
     else:
-        pipe = DiffusionPipeline.from_pretrained(str(model), torch_dtype=dtype)
+        pipe = DiffusionPipeline.from_pretrained(str(model), **{DTYPE_KEYWORD: dtype})
     if type(pipe).__name__ in ("ScoreSdeVePipeline", "DDIMPipeline", "PNDMPipeline"):
         # These replace or bypass the scheduler that they are given.
         pipe = LogSNRPipeline(pipe.unet, pipe.scheduler)

@@ -7,11 +7,12 @@ import argparse
 import fnmatch
 import json
 import math
-import shutil
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 import datasets
 import diffusers
@@ -30,36 +31,46 @@ from diffusers_schedules.training.trainer import Trainer
 from diffusers_schedules.training.unets import unet_config
 
 PRECISION, WORKERS = ("bf16", 2) if DEVICE == "cuda" else ("no", 0)
-SAMPLES, SAMPLING_STEPS = 1000, 20
-SAMPLERS = [{}, *({"solver": solver, "clip_sample": True} for solver in ("dpm-solver++", "ddpm"))]
-# name: (side, channels, batch size, widths)
+SAMPLING_STEPS = 20
+# Briefly trained epsilon models need clipping, and do better with this solver than with DDPM's.
+CLIPPED = {"solver": "dpm-solver++", "clip_sample": True}
+
+
+class Task(NamedTuple):
+    side: int
+    channels: int
+    batch_size: int
+    widths: tuple
+    samples: int
+
+
 TASKS = {
-    "fashion": (28, 1, 64, (16, 32, 64)),
-    "colour": (32, 3, 64, (64, 128, 128)),
-    "colour-128": (128, 3, 16, (32, 32, 64, 64, 128)),
+    "fashion": Task(28, 1, 64, (16, 32, 64), 1000),
+    "colour": Task(16, 3, 16, (32, 64, 128), 500),
+    "colour-64": Task(64, 3, 16, (16, 32, 64, 64), 250),
 }
-LINEAR_EPSILON = {"ddpm_beta_schedule": "linear", "callback": "none", "noise_sampler": "independent"}
 # Settings of our trainer. "stock-LR" and "schedule-and-loss-LR" run in the stock loop instead.
 RECIPES = {
     "defaults": {},
-    "optimiser-only": LINEAR_EPSILON,
+    "optimiser-only": {"ddpm_beta_schedule": "linear", "callback": "none", "noise_sampler": "independent"},
     "ve": {"scheduler": "ve-geometric"},
-    "learned": {"scheduler": "learned"},
     "bound-fixed": {"callback": "variational-bound"},
     "bound-learned": {"callback": "variational-bound", "scheduler": "learned"},
-    "plain-cosine": {"base_resolution": 128},
+    "plain-cosine": {"base_resolution": 64},
 }
 PLOTTED = ("stock-0.005", "defaults", "optimiser-only", "schedule-and-loss-0.005")
 # (task, recipe, steps, seeds). Every budget is a run of its own, with its own complete learning-rate decay.
 RUNS = [
-    *(("fashion", f"stock-{rate}", 2000, (0, 1)) for rate in (0.002, 0.005, 0.01)),
-    *(("fashion", "stock-0.005", steps, (0,)) for steps in (250, 500, 1000)),
-    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 500, 2000)),
-    *(("fashion", name, 500, (0, 1)) for name in ("optimiser-only", "schedule-and-loss-0.005", "ve", "learned")),
-    *(("fashion", name, 500, (0,)) for name in ("bound-fixed", "bound-learned")),
+    *((task, "real-images", 0, (0,)) for task in TASKS),
+    ("fashion", "stock-0.005", 2000, (0, 1)),
+    ("fashion", "stock-0.01", 2000, (0,)),
+    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 500)),
+    ("fashion", "defaults", 2000, (0,)),
+    *(("fashion", name, 250, (0,)) for name in ("stock-0.005", "optimiser-only", "schedule-and-loss-0.005")),
+    *(("fashion", name, 250, (0,)) for name in ("ve", "bound-fixed", "bound-learned")),
     *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.003)),
-    *(("colour", "defaults", steps, (0,)) for steps in (250, 500)),
-    *(("colour-128", name, 1000, (0,)) for name in ("plain-cosine", "defaults")),
+    ("colour", "defaults", 500, (0,)),
+    *(("colour-64", name, 300, (0,)) for name in ("plain-cosine", "defaults")),
 ]
 
 
@@ -70,39 +81,44 @@ def dataset_file(task):
         pictures = (
             map(Image.fromarray, fashion.load("train")[0])
             if task == "fashion"
-            else photographs.crops(4000, TASKS[task][0], 0)
+            else photographs.crops(16000, TASKS[task].side, 0)
         )
         datasets.Dataset.from_dict({"image": list(pictures)}).to_parquet(path)
     return str(path)
 
 
 def config_of(task):
-    side, channels, _, widths = TASKS[task]
-    return unet_config("small", side, channels) | {"block_out_channels": widths}
+    return unet_config("small", TASKS[task].side, TASKS[task].channels) | {
+        "block_out_channels": TASKS[task].widths,
+        "down_block_types": ["DownBlock2D"] * len(TASKS[task].widths),
+        "up_block_types": ["UpBlock2D"] * len(TASKS[task].widths),
+    }
 
 
-def train_stock(task, recipe, steps, seed):
+def train_stock(folder, task, recipe, steps, seed):
     torch.manual_seed(seed)
     ours = ds.ShiftedCosineScheduler() if recipe.startswith("schedule-and-loss") else None
     dataset = datasets.Dataset.from_parquet(dataset_file(task))
     objective, rate = ours and ds.DiffusionLoss(ours, ["min-snr"]), float(recipe.rpartition("-")[2])
-    run = StockRun(config_of(task), dataset, TASKS[task][2], steps, rate, PRECISION, objective, WORKERS)
+    run = StockRun(config_of(task), dataset, TASKS[task].batch_size, steps, rate, PRECISION, objective, WORKERS)
     start = time.perf_counter()
     for _ in range(steps):
         run.step()
     seconds = time.perf_counter() - start
     run.ema.copy_to(run.unet.parameters())
-    return run.unet.eval(), ours or ds.LogSNRScheduler.from_config(run.scheduler.config), seconds
+    diffusers.DDPMPipeline(run.unet, ours or ds.LogSNRScheduler.from_config(run.scheduler.config)).save_pretrained(
+        folder
+    )
+    return seconds
 
 
-def train_ours(task, recipe, steps, seed):
-    folder = CACHE / "runs" / f"{task}-{recipe}-{steps}-{seed}"
-    diffusers.UNet2DModel.from_config(config_of(task)).save_config(config := folder.with_name(folder.name + "-unet"))
-    trainer = Trainer(
-        ds.TrainingSettings(
+def train_ours(folder, task, recipe, steps, seed):
+    with tempfile.TemporaryDirectory() as config:
+        diffusers.UNet2DModel.from_config(config_of(task)).save_config(config)
+        settings = ds.TrainingSettings(
             dataset_name=dataset_file(task),
-            model_config_name_or_path=str(config),
-            train_batch_size=TASKS[task][2],
+            model_config_name_or_path=config,
+            train_batch_size=TASKS[task].batch_size,
             max_train_steps=steps,
             seed=seed,
             mixed_precision=PRECISION,
@@ -114,24 +130,29 @@ def train_ours(task, recipe, steps, seed):
             overwrite_output_dir=True,
             **RECIPES[recipe],
         )
-    )
+        trainer = Trainer(settings)
     start = time.perf_counter()
     trainer.run()
-    seconds = time.perf_counter() - start
-    shutil.rmtree(config)
-    pipe = diffusers.DiffusionPipeline.from_pretrained(folder).to(DEVICE)
-    return pipe.unet, pipe.scheduler, seconds
+    return time.perf_counter() - start
 
 
-def quality(task, unet, scheduler):
-    """Every model gets its best of three samplers, because briefly trained epsilon models need clipping."""
-    side, channels, _, _ = TASKS[task]
-    judge = fashion.Judge("t10k", DEVICE) if task == "fashion" else photographs.Judge(side)
-    noise = torch.randn(SAMPLES, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
-    samplers = [type(scheduler).from_config(scheduler.config, **options) for options in SAMPLERS]
-    batches = noise.split(125)
-    return min(
-        judge(torch.cat([ds.sample(unet, s, batch, SAMPLING_STEPS).value for batch in batches])) for s in samplers
+def judge(task, images):
+    return (fashion.Judge("t10k", DEVICE) if task == "fashion" else photographs.Judge(TASKS[task].side))(images)
+
+
+def floor(task):
+    """What as many training images score as there are samples."""
+    images = datasets.Dataset.from_parquet(dataset_file(task))[: TASKS[task].samples]["image"]
+    return judge(task, torch.tensor(np.stack([np.atleast_3d(image) for image in images])).movedim(3, 1) / 127.5 - 1)
+
+
+def distance(task, unet, scheduler):
+    side, channels, _, _, samples = TASKS[task]
+    noise = torch.randn(samples, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
+    if scheduler.prediction.prediction_type == "epsilon":
+        scheduler = ds.LogSNRScheduler.from_config(scheduler.config, **CLIPPED)
+    return judge(
+        task, torch.cat([ds.sample(unet, scheduler, batch, SAMPLING_STEPS).value for batch in noise.split(50)])
     )
 
 
@@ -146,11 +167,17 @@ def bound_statistics(unet, scheduler):
 
 
 def measure(task, recipe, steps, seed):
-    unet, scheduler, seconds = (train_ours if recipe in RECIPES else train_stock)(task, recipe, steps, seed)
-    result = {"task": task, "recipe": recipe, "steps": steps, "seed": seed, "seconds": seconds}
-    return result | (
-        bound_statistics(unet, scheduler) if "bound" in recipe else {"distance": quality(task, unet, scheduler)}
-    )
+    result = {"task": task, "recipe": recipe, "steps": steps, "seed": seed}
+    if recipe == "real-images":
+        return result | {"distance": floor(task)}
+    folder = CACHE / "runs" / f"{task}-{recipe}-{steps}-{seed}"
+    if not (timing := folder / "seconds").exists():
+        timing.write_text(str((train_ours if recipe in RECIPES else train_stock)(folder, task, recipe, steps, seed)))
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder).to(DEVICE)
+    result["seconds"] = float(timing.read_text())
+    if "bound" in recipe:
+        return result | bound_statistics(pipe.unet, pipe.scheduler)
+    return result | {"distance": distance(task, pipe.unet, pipe.scheduler)}
 
 
 def report():

@@ -18,8 +18,6 @@ def visible_error(error: Tensor, floor: float) -> Tensor:
     Halving a faint error in a flat area, where it shows, then gains as much as halving a large one in a busy area.
     Squared errors below `floor` hardly count.
     """
-    whole = (error.reshape(len(error), -1).square().mean(1) + floor).log().mean()
-    if error.ndim != 4:
-        return whole
+    whole = (error.square().mean((1, 2, 3)) + floor).log().mean()
     local = blurred(torch.stack([error, error - blurred(error)], dim=1).square().mean(2))
     return (whole + 4 * (local + floor).log().mean()) / 5

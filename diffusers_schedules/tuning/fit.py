@@ -12,13 +12,11 @@ from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps
 from diffusers_schedules.solvers.refiner import Refiner
 from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.driver import Driver
-from diffusers_schedules.tuning.errors import visible_error
+from diffusers_schedules.tuning.errors import rmse
 from diffusers_schedules.tuning.reference import Reference
 from diffusers_schedules.tuning.refine import can_refine, train_refiner
 
 RIDGE = 1e-6
-# A squared error that nobody sees, as a share of the samples' mean square: under half a level of an 8-bit image.
-INVISIBLE = 2e-5
 
 
 def _understatement(calls: int) -> float:
@@ -112,5 +110,4 @@ class Fitter:
                 output = torch.cat([self.driver.output_at(batch, part, timestep) for batch, part in batches])
             run.target = reference.at(max(next_log_snr - _understatement(calls), self.noisiest))
             sample = run.step(index, output, sample, None)
-        error = visible_error(sample - reference.results, INVISIBLE * float(reference.results.square().mean()))
-        return Fit(log_snr, run.gains, list(run.refiners.values()), float(error))
+        return Fit(log_snr, run.gains, list(run.refiners.values()), rmse(sample, reference.results))

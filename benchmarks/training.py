@@ -68,7 +68,7 @@ RUNS = [
     ("fashion", "defaults", 2000, (0,)),
     *(("fashion", name, 250, (0,)) for name in ("stock-0.005", "optimiser-only", "schedule-and-loss-0.005")),
     *(("fashion", name, 250, (0,)) for name in ("ve", "bound-fixed", "bound-learned")),
-    *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.003)),
+    *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.003, 0.008)),
     ("colour", "defaults", 500, (0,)),
     *(("colour-64", name, 300, (0,)) for name in ("plain-cosine", "defaults")),
 ]

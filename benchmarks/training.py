@@ -64,7 +64,7 @@ RUNS = [
     *((task, "real-images", 0, (0,)) for task in TASKS),
     ("fashion", "stock-0.005", 2000, (0, 1)),
     ("fashion", "stock-0.01", 2000, (0,)),
-    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 500)),
+    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 300, 500)),
     ("fashion", "defaults", 2000, (0,)),
     *(("fashion", name, 250, (0,)) for name in ("stock-0.005", "optimiser-only", "schedule-and-loss-0.005")),
     *(("fashion", name, 250, (0,)) for name in ("ve", "bound-fixed", "bound-learned")),

@@ -155,6 +155,11 @@ def test_a_refiner_that_only_memorised_is_turned_off():
     assert not refine.train_refiner(views, torch.randn(20, 1, 8, 8))(views).any()
 
 
+def test_a_refiner_of_overflowed_states_can_still_be_stored_and_judged():
+    views = torch.full((16, VIEWS, 4, 4), torch.nan)
+    assert decode_refiner(encode_refiner(refine.train_refiner(views, views[:, :1])), (1, 4, 4)).scales.min() > 0
+
+
 def test_a_refined_step_beats_every_linear_one_and_survives_saving(tmp_path):
     pipe, arguments, untuned = prepared("stable_diffusion", Mixture((-0.5, 0.5), 0.3))
     arguments |= {"height": 16, "width": 16}

@@ -46,14 +46,12 @@ def _crops(pairs: Tensor, generator: torch.Generator) -> Tensor:
 @torch.enable_grad()
 def train_refiner(views: Tensor, missing: Tensor) -> Refiner:
     """A network from `views` to `missing`, with the weights that did best on samples it was not trained on."""
-    generator, channels, checked = (
-        torch.Generator().manual_seed(0),
-        missing.shape[1],
-        math.ceil(CHECKED_SHARE * len(views)),
-    )
+    generator = torch.Generator().manual_seed(0)
+    channels, checked = missing.shape[1], math.ceil(CHECKED_SHARE * len(views))
     pairs = torch.cat([views, missing], dim=1)[checked:]
     sizes = torch.linalg.vector_norm(pairs, dim=(0, 2, 3)) / pairs[:, 0].numel() ** 0.5
-    scales = torch.cat([sizes[:-channels], sizes[-channels:].mean(0, keepdim=True)]).clamp(*SCALE_RANGE).half().float()
+    scales = torch.cat([sizes[:-channels], sizes[-channels:].mean(0, keepdim=True)])
+    scales = scales.nan_to_num().clamp(*SCALE_RANGE).half().float()
     refiner = Refiner(_initial_weights(channels, generator).requires_grad_(), scales)
     floor = FLOOR * float(scales[-1]) ** 2
     optimizer = torch.optim.AdamW([refiner.weights], LEARNING_RATE, (0.9, 0.99), weight_decay=WEIGHT_DECAY)

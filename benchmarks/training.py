@@ -194,13 +194,15 @@ def report():
     curves = defaultdict(list)
     for (task, recipe, _), runs in sorted(groups.items()):
         if task == "fashion" and recipe in PLOTTED:
-            distance, seconds = np.mean([run["distance"] for run in runs]), min(run["seconds"] for run in runs)
+            distance, seconds = np.mean([run["distance"] for run in runs]), np.mean([run["seconds"] for run in runs])
             curves[recipe].append({"steps": runs[0]["steps"], "distance": distance, "seconds": seconds})
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, key in zip(figure.subplots(1, 2), ("steps", "seconds")):
         for recipe, points in curves.items():
             axes.loglog([point[key] for point in points], [point["distance"] for point in points], "o-", label=recipe)
         axes.set(xlabel=f"training {key}", ylabel="Fréchet distance on Fashion-MNIST")
+        axes.set_xticks([], minor=True)
+        axes.set_xticks([250, 500, 1000, 2000], labels=[250, 500, 1000, 2000])
         axes.grid(alpha=0.3, which="both")
     axes.legend()
     PICTURES.mkdir(exist_ok=True)

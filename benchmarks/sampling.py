@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 import diffusers_schedules as ds
 from diffusers_schedules.evaluation.evaluate import FEATURE_MODEL, Features, to_images
 from diffusers_schedules.solvers.spectrum import Spectrum
+from diffusers_schedules.tuning.errors import rmse
 
 KARRAS, THIRD, TRAILING = {"use_karras_sigmas": True}, {"solver_order": 3}, {"timestep_spacing": "trailing"}
 STOCK = {
@@ -100,9 +101,8 @@ class Bench:
 
     def errors(self, name, scheduler, calls, noises):
         images, features = self.run(name, scheduler, calls, noises)
-        rmse = (images - self.reference[0][:noises]).square().mean((1, 2, 3)).sqrt().mean().item()
         dino = (1 - torch.cosine_similarity(features, self.reference[1][:noises])).mean().item()
-        return {"sampler": name, "calls": calls, "rmse": rmse, "dino": dino}
+        return {"sampler": name, "calls": calls, "rmse": rmse(images, self.reference[0][:noises]), "dino": dino}
 
     def stock_rows(self, calls, noises, screen):
         """Every configuration on `screen` noises, then the best by each measure on all."""

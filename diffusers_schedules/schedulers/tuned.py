@@ -10,8 +10,10 @@ from torch import Tensor
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
+from diffusers_schedules.schedulers.custom_grids import to_clean_end
 from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps, term_counts
 from diffusers_schedules.schedulers.run import Run
+from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.schedules.predictions import without_variance
 from diffusers_schedules.solvers.refiner import VIEWS, Refiner, part_sizes
 from diffusers_schedules.solvers.spectrum import band_count
@@ -95,7 +97,7 @@ class TunedScheduler(LogSNRScheduler):
         if fit is None or timesteps is not None or fit["request"] != request_of(sigmas, mu):
             return
         self._untuned = self._started(), self._told
-        grid = torch.tensor([*fit["log_snr"], math.inf], dtype=torch.float64)
+        grid = to_clean_end(as_float64(fit["log_snr"]))
         self._run = FittedRun.first_order(self.plan_levels(grid, device))
         self._run.fit_with(self._shape, self._mean, gains, refiners)
 

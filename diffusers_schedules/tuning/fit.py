@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.schedulers.custom_grids import to_clean_end
 from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps
+from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.solvers.refiner import Refiner
 from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.driver import Driver
@@ -97,9 +99,7 @@ class Fitter:
     def fit(self, log_snr: list[float], refine: bool = False) -> Fit:
         reference, calls = self.reference, len(log_snr)
         sample, output = reference.samples[0], reference.outputs[0]
-        run = _FittingRun.first_order(
-            self.scheduler.plan_levels(torch.tensor([*log_snr, math.inf], dtype=torch.float64))
-        )
+        run = _FittingRun.first_order(self.scheduler.plan_levels(to_clean_end(as_float64(log_snr))))
         run.fit_with(sample.shape[1:], self.mean, [], {})
         run.refining = refined_steps(calls) if refine and can_refine(sample, calls) else []
         for index, (timestep, next_log_snr) in enumerate(

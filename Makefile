@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The release that the tests and benchmarks ran on. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-OLDEST_TESTS := tests/test_configs.py tests/test_pipelines.py tests/test_solvers.py tests/test_tuning.py tests/test_hub.py
+OLDEST_TESTS := tests/interop tests/solvers tests/tuning tests/training/test_hub.py
 
 .PHONY: demo test lint oldest
 

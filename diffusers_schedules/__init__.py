@@ -8,6 +8,12 @@ from typing import Any
 
 from diffusers import SchedulerMixin
 
+from diffusers_schedules.interop.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.registration import register
+from diffusers_schedules.interop.sampling import bits_per_dim, invert, sample
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
+from diffusers_schedules.interop.tuned import TunedScheduler
+from diffusers_schedules.interop.variants import LearnedScheduler, ShiftedCosineScheduler, VEGeometricScheduler
 from diffusers_schedules.losses.callbacks import (
     DebiasedCallback,
     EDMCallback,
@@ -20,12 +26,6 @@ from diffusers_schedules.losses.callbacks import (
 from diffusers_schedules.losses.noise_samplers import NoiseSampler
 from diffusers_schedules.losses.objective import DiffusionLoss
 from diffusers_schedules.plugins import PluginError, callback_class, scheduler_class
-from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
-from diffusers_schedules.schedulers.registration import register
-from diffusers_schedules.schedulers.sampling import bits_per_dim, invert, sample
-from diffusers_schedules.schedulers.tuned import TunedScheduler
-from diffusers_schedules.schedulers.variants import LearnedScheduler, ShiftedCosineScheduler, VEGeometricScheduler
 from diffusers_schedules.schedules.base import BetaTable, Schedule
 from diffusers_schedules.schedules.curves import (
     CosineSchedule,

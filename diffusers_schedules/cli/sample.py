@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from diffusers_schedules.cli import arguments
 from diffusers_schedules.evaluation.loading import generate
-from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.training.pictures import contact_sheet
 
 

@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
 from diffusers_schedules.evaluation.loading import generate, load_pipeline, load_scheduler
+from diffusers_schedules.interop.sampling import DEFAULT_STEPS, bits_per_dim
 from diffusers_schedules.losses.validation import validation_loss
-from diffusers_schedules.schedulers.sampling import DEFAULT_STEPS, bits_per_dim
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import Source, Stream, open_source, pick
 from diffusers_schedules.training.survey import chunks, pixels_of, spread_sample

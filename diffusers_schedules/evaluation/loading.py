@@ -15,9 +15,9 @@ from PIL import Image
 
 from diffusers_schedules import plugins
 from diffusers_schedules.checks import check_choice, check_count, suggestion
-from diffusers_schedules.schedulers.config import is_ours
-from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.config import is_ours
+from diffusers_schedules.interop.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.training.checkpoints import CONFIG_FILE, INDEX_FILE, LORA_FILE
 

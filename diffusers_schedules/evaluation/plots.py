@@ -11,8 +11,8 @@ from PIL import Image
 
 from diffusers_schedules import plugins
 from diffusers_schedules.evaluation.loading import load_scheduler
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.callbacks import LossCallback
-from diffusers_schedules.schedulers.core import LogSNRScheduler
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
 from diffusers_schedules.training.images import Record, decode, square
 

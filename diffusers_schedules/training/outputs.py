@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.validation import validation_loss
-from diffusers_schedules.schedulers.core import LogSNRScheduler
 from diffusers_schedules.training.batches import LATENTS, Batches, noise_like
 from diffusers_schedules.training.checkpoints import RunFolder
 from diffusers_schedules.training.hub import Publisher

@@ -6,9 +6,9 @@ from inspect import signature
 from typing import Any
 
 from diffusers_schedules import plugins
+from diffusers_schedules.interop.tuned import TunedScheduler
+from diffusers_schedules.interop.variants import VEGeometricScheduler
 from diffusers_schedules.losses.objective import DiffusionLoss
-from diffusers_schedules.schedulers.tuned import TunedScheduler
-from diffusers_schedules.schedulers.variants import VEGeometricScheduler
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import Source
 from diffusers_schedules.training.survey import Survey, data_scales, pixels_of, spread_sample

@@ -10,8 +10,8 @@ from diffusers import DDPMPipeline, DiffusionPipeline, UNet2DModel
 from PIL import Image
 from torch import Tensor
 
-from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.training.batches import Batch
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.survey import Survey

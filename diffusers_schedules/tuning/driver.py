@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
-from diffusers_schedules.schedulers.tuned import request_of
+from diffusers_schedules.interop.scheduler import LogSNRScheduler, Numbers
+from diffusers_schedules.interop.tuned import request_of
 
 DENOISERS = ("unet", "transformer")
 CONDITIONS = ("prompt", "prompt_embeds", "class_labels")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.custom_grids import to_clean_end
-from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps
+from diffusers_schedules.interop.custom_grids import to_clean_end
+from diffusers_schedules.interop.fitted import FittedRun, refined_steps
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.solvers.refiner import Refiner
 from diffusers_schedules.solvers.spectrum import Spectrum

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.solvers.grids import KarrasGrid
 from diffusers_schedules.tuning.fit import Fit, Fitter
 

@@ -8,8 +8,8 @@ import torch
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.tuned import TunedScheduler, encode, encode_refiner
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
+from diffusers_schedules.interop.tuned import TunedScheduler, encode, encode_refiner
 from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.driver import Driver
 from diffusers_schedules.tuning.errors import rmse

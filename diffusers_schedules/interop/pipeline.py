@@ -9,8 +9,8 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from diffusers_schedules.checks import check_choice, check_count
-from diffusers_schedules.schedulers.core import LogSNRScheduler
-from diffusers_schedules.schedulers.sampling import DEFAULT_MAX_CALLS, sample
+from diffusers_schedules.interop.sampling import DEFAULT_MAX_CALLS, sample
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.solvers.error_control import Report
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.schedulers.core import LogSNRScheduler, Numbers
-from diffusers_schedules.schedulers.custom_grids import to_clean_end
-from diffusers_schedules.schedulers.fitted import FittedRun, refined_steps, term_counts
-from diffusers_schedules.schedulers.run import Run
+from diffusers_schedules.interop.custom_grids import to_clean_end
+from diffusers_schedules.interop.fitted import FittedRun, refined_steps, term_counts
+from diffusers_schedules.interop.run import Run
+from diffusers_schedules.interop.scheduler import LogSNRScheduler, Numbers
 from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.schedules.predictions import without_variance
 from diffusers_schedules.solvers.refiner import VIEWS, Refiner, part_sizes

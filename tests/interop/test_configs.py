@@ -206,7 +206,9 @@ def test_noising_matches_diffusers_and_keeps_small_noise_in_bf16():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("stored/*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+    "path",
+    sorted(Path(__file__).parents[1].glob("stored/*/*.json")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_configs_of_released_formats_give_the_same_samples(path):
     stored = json.loads(path.read_text())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.schedules.modifiers import LOG_SNR_FLOOR
 from diffusers_schedules.schedules.predictions import call_model, without_variance

@@ -8,8 +8,8 @@ from oracles import GAUSSIAN, Mixture, loop, rms
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
-from diffusers_schedules.schedulers.fitted import term_counts
-from diffusers_schedules.schedulers.tuned import decode_refiner, encode, encode_refiner
+from diffusers_schedules.interop.fitted import term_counts
+from diffusers_schedules.interop.tuned import decode_refiner, encode, encode_refiner
 from diffusers_schedules.solvers.refiner import VIEWS, Refiner, part_sizes
 from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning import refine

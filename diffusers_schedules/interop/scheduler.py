@@ -11,10 +11,10 @@ from torch import Tensor
 
 from diffusers_schedules import plugins
 from diffusers_schedules.checks import check_choice, check_count, check_number
-from diffusers_schedules.schedulers import custom_grids, export
-from diffusers_schedules.schedulers.noising import NoisingScheduler
-from diffusers_schedules.schedulers.run import Run
-from diffusers_schedules.schedulers.stock import flow_shift
+from diffusers_schedules.interop import custom_grids, export
+from diffusers_schedules.interop.noising import NoisingScheduler
+from diffusers_schedules.interop.run import Run
+from diffusers_schedules.interop.stock import flow_shift
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.modifiers import Shifted
 from diffusers_schedules.schedules.processes import PROCESSES

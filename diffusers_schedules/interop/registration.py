@@ -3,7 +3,7 @@
 import diffusers
 from diffusers.pipelines import pipeline_loading_utils
 
-from diffusers_schedules.schedulers.pipeline import LogSNRPipeline
+from diffusers_schedules.interop.pipeline import LogSNRPipeline
 
 
 def register() -> None:

@@ -12,10 +12,10 @@ from diffusers.configuration_utils import FrozenDict
 from torch import Tensor
 
 from diffusers_schedules.checks import check_choice, check_count
+from diffusers_schedules.interop import config as stored
+from diffusers_schedules.interop import stock
 from diffusers_schedules.losses.levels import stock_prediction
 from diffusers_schedules.losses.noise_samplers import low_discrepancy
-from diffusers_schedules.schedulers import config as stored
-from diffusers_schedules.schedulers import stock
 from diffusers_schedules.schedules.base import MAX_TRAIN_TIMESTEPS, Schedule, as_float64
 from diffusers_schedules.schedules.clock import Clock, StepTable
 from diffusers_schedules.schedules.curves import FlowSchedule, GeometricSchedule

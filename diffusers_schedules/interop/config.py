@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from diffusers_schedules.checks import check_count, check_keywords
-from diffusers_schedules.schedulers import stock
+from diffusers_schedules.interop import stock
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.specs import spec_of
 

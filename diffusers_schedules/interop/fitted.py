@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffusers_schedules.schedulers.run import Run
+from diffusers_schedules.interop.run import Run
 from diffusers_schedules.solvers.refiner import Refiner, blurred
 from diffusers_schedules.solvers.spectrum import Spectrum
 

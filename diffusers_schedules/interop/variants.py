@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from diffusers.configuration_utils import FrozenDict
 
-from diffusers_schedules.schedulers.core import LogSNRScheduler
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.curves import GeometricSchedule, ShiftedCosineSchedule
 from diffusers_schedules.schedules.learned import LearnedCurve

@@ -4,8 +4,8 @@ import inspect
 import math
 from typing import Any
 
+from diffusers_schedules.interop import stock
 from diffusers_schedules.losses.levels import stock_prediction
-from diffusers_schedules.schedulers import stock
 from diffusers_schedules.schedules.modifiers import ZeroTerminalSNR
 
 

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 
 import diffusers_schedules as ds
 from diffusers_schedules.evaluation.evaluate import FEATURE_MODEL, Features, to_images
-from diffusers_schedules.solvers.spectrum import Spectrum
 from diffusers_schedules.tuning.errors import rmse
+from diffusers_schedules.tuning.spectrum import Spectrum
 
 KARRAS, THIRD, TRAILING = {"use_karras_sigmas": True}, {"solver_order": 3}, {"timestep_spacing": "trailing"}
 STOCK = {
@@ -178,7 +178,7 @@ def main():
     seconds = {"image, UniPC at 10": bench.seconds_per_image(bench.stock("UniPC"), 10)}
     if not args.no_tuning:
         for group in ([4, 10], [5]):
-            tuned, seconds[f"tuning for {group}"] = bench.tuned(group, ds.tuning.tune.DEFAULT_BUDGET)
+            tuned, seconds[f"tuning for {group}"] = bench.tuned(group, ds.interop.tune.DEFAULT_BUDGET)
             rows += [bench.errors("tuned", tuned, calls, args.noises) for calls in group]
         seconds["image, tuned at 5"] = bench.seconds_per_image(tuned, 5)
     if args.large_budget:

@@ -12,6 +12,7 @@ from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.registration import register
 from diffusers_schedules.interop.sampling import bits_per_dim, invert, sample
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
+from diffusers_schedules.interop.tune import tune
 from diffusers_schedules.interop.tuned import TunedScheduler
 from diffusers_schedules.interop.variants import LearnedScheduler, ShiftedCosineScheduler, VEGeometricScheduler
 from diffusers_schedules.losses.callbacks import (
@@ -44,7 +45,6 @@ from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.schedules.processes import Flow, VarianceExploding, VariancePreserving
 from diffusers_schedules.solvers.grids import Grid
 from diffusers_schedules.solvers.plan import Solver, Step
-from diffusers_schedules.tuning.tune import tune
 
 __all__ = [
     "BetaTable",

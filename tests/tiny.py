@@ -1,5 +1,6 @@
 """Stock pipelines around tiny random models, and networks that make their right answer known."""
 
+import functools
 import json
 
 import diffusers
@@ -163,13 +164,19 @@ def make_exact(pipe, data, scheduler, blend=0.0):
 def final_state(pipe, arguments, steps, seed=0):
     """What the last `step` of a whole pipeline call returned."""
     scheduler, states = pipe.scheduler, []
-    original = scheduler._output
-    scheduler._output = lambda sample, return_dict: states.append(sample) or original(sample, return_dict)
+    original = scheduler.step
+
+    @functools.wraps(original)
+    def step(*args, **kwargs):
+        states.append((output := original(*args, **kwargs))[0])
+        return output
+
+    scheduler.step = step
     pipe.set_progress_bar_config(disable=True)
     try:
         pipe(**arguments, num_inference_steps=steps, generator=torch.Generator().manual_seed(seed), output_type="np")
     finally:
-        del scheduler._output
+        del scheduler.step
     return states[-1]
 
 

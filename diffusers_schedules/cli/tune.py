@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from diffusers_schedules.cli import arguments
-from diffusers_schedules.tuning.tune import DEFAULT_BUDGET, tune
+from diffusers_schedules.interop.tune import DEFAULT_BUDGET, tune
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

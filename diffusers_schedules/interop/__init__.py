@@ -1,1 +1,1 @@
-"""The diffusers classes, config import and export, and sampling loops of our own."""
+"""All that reads or imitates diffusers: configs, the scheduler classes, export, and driving a pipeline."""

@@ -1,48 +1,55 @@
 """The half of a scheduler that belongs to the model: its config, its clock, and noising for training."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar
+from os import PathLike
+from typing import ClassVar, TypeVar
 
 import diffusers
 import torch
 from diffusers import ConfigMixin, SchedulerMixin
-from diffusers.configuration_utils import FrozenDict
 from torch import Tensor
 
-from diffusers_schedules.checks import check_choice, check_count
+from diffusers_schedules.checks import check_count
 from diffusers_schedules.interop import config as stored
-from diffusers_schedules.interop import stock
-from diffusers_schedules.losses.levels import stock_prediction
+from diffusers_schedules.interop import keywords, stock
+from diffusers_schedules.interop.config import LiveConfig
+from diffusers_schedules.interop.spec import DEFAULTS, SchedulerSpec
+from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.losses.noise_samplers import low_discrepancy
-from diffusers_schedules.schedules.base import MAX_TRAIN_TIMESTEPS, Schedule, as_float64
-from diffusers_schedules.schedules.clock import Clock, StepTable
-from diffusers_schedules.schedules.curves import FlowSchedule, GeometricSchedule
-from diffusers_schedules.schedules.modifiers import Shifted, Truncated, ZeroTerminalSNR
+from diffusers_schedules.losses.training_noise import TrainingNoise, training_noise
+from diffusers_schedules.schedules.base import Schedule
+from diffusers_schedules.schedules.clock import Clock
 from diffusers_schedules.schedules.predictions import Prediction
-from diffusers_schedules.schedules.processes import mix
-from diffusers_schedules.schedules.specs import build_schedule, spec_of
 
-DEFAULT_PREDICTIONS = {"vp": "v_prediction", "ve": "edm", "flow": "flow_prediction"}
+Self = TypeVar("Self", bound="NoisingScheduler")
+HUB_KEYS = ("cache_dir", "force_download", "proxies", "token", "local_files_only", "revision", "local_dir")
+# A modular pipeline hands its loading options to every component. These are about weights, and a scheduler has none.
+WEIGHT_KEYS = (
+    *("variant", "dtype", "torch_dtype", "use_safetensors", "device_map", "low_cpu_mem_usage", "trust_remote_code"),
+    *("quantization_config", "disable_mmap"),
+)
 
 
 class NoisingScheduler(SchedulerMixin, ConfigMixin):
-    """Builds the clock, prediction and training schedule from a config."""
+    """Keeps a `SchedulerSpec` and diffusers' `config` in step with each other."""
 
     has_compatibles = False
     # Config keys that a subclass adds, with their defaults, and defaults that it changes.
-    own_defaults: ClassVar[dict[str, Any]] = {}
+    own_defaults: ClassVar[Config] = {}
+    # The schedule plugin that the class stands for.
+    class_curve: ClassVar[str | None] = None
 
-    def __init__(self, **options: Any) -> None:
-        source = options.get("source")
-        if source is None and any(key in options for key in stock.BETA_KEYS):
-            source = "DDPMScheduler"
-            options = {key: stock.defaults_of(source)[key] for key in (*stock.BETA_KEYS, "prediction_type")} | options
-        self._configure({}, options | {"source": source})
+    def __init__(self, **options: object) -> None:
+        betas: Config = {}
+        if "source" not in options and any(key in options for key in stock.BETA_KEYS):
+            defaults = stock.defaults_of("DDPMScheduler")
+            betas = {key: defaults[key] for key in (*stock.BETA_KEYS, "prediction_type")} | {"source": "DDPMScheduler"}
+        self._configure(betas, options)
 
     @classmethod
-    def from_config(cls, config: Any = None, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+    def from_config(
+        cls: type[Self], config: Config | None = None, return_unused_kwargs: bool = False, **kwargs: object
+    ) -> Self:
         """Build from any scheduler's config, without changing what the network is told.
 
         The config supplies the clock, process, range and prediction type. This class supplies the training
@@ -52,107 +59,87 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
             raise TypeError("`config` must be a dict such as `pipe.scheduler.config`; for a path use from_pretrained.")
         scheduler = cls.__new__(cls)
         scheduler._configure(stored.carried_over(config, cls.__name__), kwargs)
-        return (scheduler, {}) if return_unused_kwargs else scheduler
+        return (scheduler, {}) if return_unused_kwargs else scheduler  # type: ignore[return-value]
 
     @classmethod
     def from_pretrained(
-        cls, pretrained_model_name_or_path: Any = None, subfolder: str | None = None, **kwargs: Any
-    ) -> Any:
+        cls: type[Self], pretrained_model_name_or_path: str | PathLike, subfolder: str | None = None, **kwargs: object
+    ) -> Self:
         """Load from a folder or a Hub id."""
-        hub_keys = ("cache_dir", "force_download", "proxies", "token", "local_files_only", "revision", "local_dir")
-        hub = {key: kwargs.pop(key) for key in (*hub_keys, "dduf_entries") if key in kwargs}
-        return cls.from_config(cls.load_config(pretrained_model_name_or_path, subfolder=subfolder, **hub), **kwargs)
+        hub = {key: kwargs.pop(key) for key in (*HUB_KEYS, "dduf_entries") if key in kwargs}
+        options: Config = {key: value for key, value in kwargs.items() if key not in WEIGHT_KEYS}
+        return cls.from_config(cls.load_config(pretrained_model_name_or_path, subfolder=subfolder, **hub), **options)
 
-    def _configure(self, inherited: dict[str, Any], options: dict[str, Any]) -> None:
-        name, source = type(self).__name__, options.get("source") or inherited.get("source")
-        if source:
-            check_choice("`source`", source, stock.IMPORTABLE)
-        stored.check_options(name, options, tuple(self.own_defaults), source)
-        if "clip_sample" in options:
-            options = {"clip_all_solvers": True} | options
-        config = stored.plain(stored.DEFAULTS | self.own_defaults | inherited | options)
-        if config.get("trained_betas") is not None:
-            config["num_train_timesteps"] = len(config["trained_betas"])
-        check_count("num_train_timesteps", config["num_train_timesteps"], 2, MAX_TRAIN_TIMESTEPS)
+    def _configure(self, inherited: Config, options: Config) -> None:
+        name, options = type(self).__name__, stored.plain(options)
+        keywords.check_names(name, options, self.own_defaults, options.get("source") or inherited.get("source"))
+        before = {**self.own_defaults, **stored.plain(inherited)}
+        by_hand = {"clip_all_solvers": True} if "clip_sample" in options else {}
+        spec = SchedulerSpec.parse({**before, **by_hand, **options}, self.class_curve)
+        keywords.check_effects(spec, options, before)
+        self._adopt(spec)
 
-        if source:
-            self.prediction = stock_prediction(config)
-            clock = stock.stock_clock(config, self.prediction)
-        else:
-            clock = self._own_clock(config)
-            kind = config["prediction_type"] or DEFAULT_PREDICTIONS.get(config["process"], "epsilon")
-            self.prediction = Prediction(kind, config["process"], config["sigma_data"])
-        self.clock = replace(clock, schedule=self._with_terminal(clock.schedule, config))
-        if self.clock.schedule.log_snr_range[0] == -math.inf and self.prediction.predicts_noise_only:
-            raise ValueError(
-                "At zero terminal SNR the input is the noise, so `prediction_type` 'epsilon' says nothing about the "
-                "image; train with v-prediction, `prediction_type='v_prediction'`."
-            )
-        config["process"] = self.prediction.process
-        config["prediction_type"] = config["prediction_type"] or self.prediction.prediction_type
-        config.setdefault("beta_schedule", stored.NOT_BETAS)
-        config |= {"format_version": stored.FORMAT_VERSION, "_class_name": name}
-        self._internal_dict = FrozenDict(config)
-        self._discrete_time = config["discrete_time"]
-        if self._discrete_time and not self.clock.counts_steps:
-            raise ValueError(f"`discrete_time` needs whole timesteps, and a model of {source} has none; leave it off.")
-        self._input_scales = StepTable()
-        self._schedule = self._training_schedule(config)
-        self._prepare(config)
+    def _adopt(self, spec: SchedulerSpec) -> None:
+        self._training = self._training_for(spec)
+        self._write(spec)
 
-    def _prepare(self, config: dict[str, Any]) -> None:
-        """A subclass's own set-up, once the clock exists."""
+    def _write(self, spec: SchedulerSpec) -> None:
+        self._spec = spec
+        self._written = self._internal_dict = stored.written(spec, type(self).__name__)
 
-    def _chosen_curve(self, config: dict[str, Any]) -> Schedule | None:
-        """The curve that this class stands for, before any resolution shift. None means the clock's own."""
-        return None if config["schedule"] is None else build_schedule(config["schedule"])
+    def _training_for(self, spec: SchedulerSpec) -> TrainingNoise:
+        return TrainingNoise(spec.noise, spec.training_schedule, discrete=spec.discrete_time)
 
-    @staticmethod
-    def _shifted(curve: Schedule, config: dict[str, Any]) -> Schedule:
-        if config["resolution"] is None:
-            return curve
-        return Shifted.to_resolution(curve, config["resolution"], config["base_resolution"])
+    def _edits(self) -> Config:
+        """Users assign to the config's keys, and Stable Diffusion's constructor replaces it whole."""
+        config, written = self._internal_dict, self._written
+        if config is written:
+            return written._edits
+        return {key: value for key, value in config.items() if key[0] != "_" and value != written.get(key)}
 
-    def _with_terminal(self, curve: Schedule, config: dict[str, Any]) -> Schedule:
-        if not config["rescale_betas_zero_snr"] or curve.log_snr_range[0] == -math.inf:
-            return curve
-        if self.prediction.process != "vp":
-            raise ValueError("`rescale_betas_zero_snr` needs a variance-preserving process; leave it off.")
-        return ZeroTerminalSNR(curve)
+    def _obey_edits(self) -> None:
+        if edits := self._edits():
+            self._write(self._spec)
+            self.register_to_config(**edits)
 
-    def _own_clock(self, config: dict[str, Any]) -> Clock:
-        """The clock is fixed in the config at construction, so that no later keyword can move it."""
-        if config["clock"] is None:
-            usual = {"ve": "geometric", "flow": "flow"}.get(config["process"], "shifted-cosine")
-            curve = self._chosen_curve(config) or build_schedule(usual)
-            config["clock"] = stored.plain(spec_of(self._shifted(curve, config)))
-            natural = {GeometricSchedule: "ve", FlowSchedule: "flow"}.get(type(curve), "vp")
-            config["process"] = config["process"] or natural
-            if config["resolution"] is not None and config["schedule"] is None:
-                config["schedule"] = stored.plain(spec_of(curve))
-        steps = config["num_train_timesteps"]
-        return Clock(build_schedule(config["clock"]).on_steps(steps), 0, steps - 1)
+    def register_to_config(self, **kwargs: object) -> None:
+        """Rebuild with changed keys, as training scripts expect of `register_to_config(prediction_type=...)`."""
+        spec = self.spec
+        stock_keys = stock.defaults_of(spec.source).keys() - {"steps_offset", "skip_prk_steps"} if spec.source else ()
+        options = {key: kwargs.pop(key) for key in (*DEFAULTS, *self.own_defaults, *stock_keys) if key in kwargs}
+        self._configure({**spec.as_config(), **kwargs}, options)
 
-    def _training_schedule(self, config: dict[str, Any]) -> Schedule:
-        chosen = self._chosen_curve(config)
-        if chosen is None:
-            shift = stock.flow_shift(config, None) if config["source"] and self.prediction.process == "flow" else 0
-            curve = self._shifted(Shifted(self.clock.schedule, shift) if shift else self.clock.schedule, config)
-        else:
-            curve = self._with_terminal(self._shifted(chosen, config).on_steps(config["num_train_timesteps"]), config)
-        if curve == self.clock.schedule:
-            curve = self.clock.schedule
-        return Truncated.within(curve, *self._known_range(config))
+    @property
+    def spec(self) -> SchedulerSpec:
+        self._obey_edits()
+        return self._spec
 
-    def _known_range(self, config: Mapping[str, Any]) -> tuple[float, float]:
-        """The noise levels that the network was trained on."""
-        noisy, clean = config["log_snr_range"] or self.clock.schedule.log_snr_range
-        return noisy, clean
+    @property
+    def config(self) -> LiveConfig:
+        _ = self.spec
+        return self._internal_dict
+
+    def to_json_string(self) -> str:
+        _ = self.spec
+        return super().to_json_string()
+
+    @property
+    def training(self) -> TrainingNoise:
+        self._obey_edits()
+        return self._training
+
+    @property
+    def clock(self) -> Clock:
+        return self.training.model.clock
+
+    @property
+    def prediction(self) -> Prediction:
+        return self.training.model.prediction
 
     @property
     def schedule(self) -> Schedule:
         """The training distribution, as a curve over t in [0, 1]."""
-        return self._schedule
+        return self.training.schedule
 
     @property
     def alphas_cumprod(self) -> Tensor:
@@ -165,25 +152,15 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         return self.clock.schedule.betas(len(self)).float()
 
     def __len__(self) -> int:
-        return int(self.config["num_train_timesteps"])
+        return self.spec.num_train_timesteps
 
     def log_snr(self, timesteps: Tensor | float | list[float]) -> Tensor:
         """ln(α²/σ²), in float64, at each timestep that the network is told; fractions are allowed."""
-        timesteps = as_float64(timesteps)
-        self.clock.check(timesteps)
-        return self.clock.log_snr(timesteps)
+        return self.training.model.log_snr(timesteps)
 
     def timesteps_for(self, distribution: Schedule, quantiles: Tensor) -> Tensor:
-        """The float32 timesteps at these quantiles of a distribution of noise levels."""
-        t = (
-            quantiles
-            if distribution is self.clock.schedule
-            else self.clock.schedule.time(distribution.curve(quantiles))
-        )
-        if self._discrete_time:
-            count = self.clock.last - self.clock.first + 1
-            return (self.clock.first + (t * count).floor().clamp(max=count - 1)).float()
-        return self.clock.timesteps_at(t).float()
+        """The timesteps at these quantiles of a distribution of noise levels."""
+        return self.training.timesteps(distribution, quantiles)
 
     @torch.no_grad()
     def sample_timesteps(
@@ -193,17 +170,9 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         check_count("batch_size", batch_size)
         return self.timesteps_for(self.schedule, low_discrepancy(batch_size, generator)).to(device)
 
-    def _stacked_scales(self, timesteps: Tensor) -> Tensor:
-        return torch.stack(self.prediction.input_scales(self.log_snr(timesteps)), dim=1).float()
-
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         """What the network is fed at `timesteps`: one for all samples, or one for each."""
-        if StepTable.serves(timesteps) and self.clock.counts_from_zero and original_samples.dtype != torch.float64:
-            scales = self._input_scales.look_up(self._stacked_scales, int(self.clock.last) + 1, timesteps, self.clock)
-            signal_scale, noise_scale = scales.unbind(1)
-        else:
-            signal_scale, noise_scale = self.prediction.input_scales(self.log_snr(timesteps))
-        return mix(signal_scale, original_samples, noise_scale, noise).to(original_samples.dtype)
+        return self.training.model.add_noise(original_samples, noise, timesteps)
 
     def scale_noise(self, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:
         """`add_noise`, as flow pipelines spell it."""
@@ -217,13 +186,12 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
         """The v-prediction target, as diffusers' training scripts spell it."""
         return Prediction("v_prediction").target(sample, noise, self.log_snr(timesteps)).to(sample.dtype)
 
-    def register_to_config(self, **kwargs: Any) -> None:
-        """Rebuild with changed keys, as training scripts expect of `register_to_config(prediction_type=...)`."""
-        options = {key: kwargs.pop(key) for key in (*stored.DEFAULTS, *self.own_defaults) if key in kwargs}
-        self._configure(stored.carried_over(self.config, type(self).__name__) | kwargs, options)
-
     @property
-    def compatibles(self) -> list[Any]:
+    def compatibles(self) -> list[type]:
         """The stock classes whose own `from_config` keeps this curve."""
-        on_betas = self.config["beta_schedule"] != stored.NOT_BETAS and self.clock.counts_from_zero
+        others = self.spec.others
+        on_betas = "beta_schedule" in others and self.clock.counts_from_zero and "snr_shift_scale" not in others
         return [getattr(diffusers, name) for name in ("DDPMScheduler", "DDIMScheduler") if on_betas]
+
+
+training_noise.register(NoisingScheduler, lambda scheduler: scheduler.training)

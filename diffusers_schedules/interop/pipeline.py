@@ -1,7 +1,7 @@
 """A small pipeline for what diffusers' own cannot run: error control, NCSN++, and a class-conditional UNet."""
 
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput, SchedulerMixin, UNet2DModel
@@ -45,7 +45,7 @@ class LogSNRPipeline(DiffusionPipeline):
         self.register_modules(unet=unet, scheduler=scheduler)
         self.register_to_config(class_names=class_names)
 
-    def _labels(self, class_labels: Any, count: int) -> Tensor | None:
+    def _labels(self, class_labels: list[int] | list[str] | Tensor | None, count: int) -> Tensor | None:
         embeddings = self.unet.config.num_class_embeds
         if not embeddings:
             if class_labels is not None:
@@ -70,25 +70,31 @@ class LogSNRPipeline(DiffusionPipeline):
         tolerance: float | None = None,
         max_calls: int = DEFAULT_MAX_CALLS,
         class_labels: list[int] | list[str] | Tensor | None = None,
-        guidance_scale: float = 2.0,
+        guidance_scale: float | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
-    ) -> Any:
-        """`batch_size` images, or one for each of `class_labels`. `guidance_scale` 1 turns guidance off."""
+    ) -> ImagePipelineOutput:
+        """`batch_size` images, or one for each of `class_labels`. `guidance_scale` is 2 by default; 1 is none."""
         unet, device = self.unet, self._execution_device
         count = batch_size if class_labels is None else len(class_labels)
-        labels = self._labels(class_labels, count)
+        if batch_size not in (1, count):
+            raise ValueError(f"`batch_size` is {batch_size}, but there are {count} `class_labels`; leave it out.")
+        if class_labels is None and guidance_scale not in (None, 1):
+            raise ValueError("`guidance_scale` has no effect without `class_labels`; leave it out.")
+        labels, guidance = self._labels(class_labels, count), 2.0 if guidance_scale is None else guidance_scale
         size = unet.config.sample_size
         shape = (count, unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
         noise = randn_tensor(shape, generator=generator, device=device, dtype=unet.dtype)
 
         def model(state: Tensor, timesteps: Tensor) -> Tensor:
-            if labels is None or class_labels is None or guidance_scale == 1:
+            if labels is None or class_labels is None or guidance == 1:
                 return unet(state, timesteps, None if labels is None else labels.to(device)).sample
             both = torch.cat([labels, torch.full_like(labels, unet.config.num_class_embeds - 1)]).to(device)
             wanted, neutral = unet(torch.cat([state, state]), timesteps.repeat(2), both).sample.chunk(2)
-            return neutral + guidance_scale * (wanted - neutral)
+            return neutral + guidance * (wanted - neutral)
 
+        # `sample` reads from this whether the network needs whole timesteps.
+        vars(model)["config"] = unet.config
         images, report = sample(
             model,
             self.scheduler,
@@ -100,7 +106,7 @@ class LogSNRPipeline(DiffusionPipeline):
         )
         self.maybe_free_model_hooks()
         pixels = (images / 2 + 0.5).clamp(0, 1)
-        result: Any = pixels if output_type == "pt" else pixels.float().cpu().permute(0, 2, 3, 1).numpy()
+        result: object = pixels if output_type == "pt" else pixels.float().cpu().permute(0, 2, 3, 1).numpy()
         if output_type == "pil":
             result = self.numpy_to_pil(result)
         return LogSNRPipelineOutput(result, report) if return_dict else (result,)

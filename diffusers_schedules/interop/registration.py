@@ -1,8 +1,9 @@
-"""The one place that touches diffusers' internals, so that its loader knows this package."""
+"""Makes diffusers' loader know this package."""
 
 import diffusers
 from diffusers.pipelines import pipeline_loading_utils
 
+from diffusers_schedules.interop import stock_training  # noqa: F401
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 
 

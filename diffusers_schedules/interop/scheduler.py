@@ -1,34 +1,41 @@
-"""`LogSNRScheduler`: diffusers' sampling interface over any schedule, prediction, solver and grid."""
+"""`LogSNRScheduler`: diffusers' sampling interface over a `Plan` and a `State`."""
 
+import copy
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
+from diffusers import SchedulerMixin
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from diffusers_schedules import plugins
-from diffusers_schedules.checks import check_choice, check_count, check_number
-from diffusers_schedules.interop import custom_grids, export
+from diffusers_schedules.checks import check_count
+from diffusers_schedules.interop import export, planning
+from diffusers_schedules.interop.callers import find_caller
 from diffusers_schedules.interop.noising import NoisingScheduler
-from diffusers_schedules.interop.run import Run
-from diffusers_schedules.interop.stock import flow_shift
-from diffusers_schedules.schedules.base import Schedule
-from diffusers_schedules.schedules.modifiers import Shifted
+from diffusers_schedules.interop.planning import Planned
+from diffusers_schedules.interop.request import Numbers, Request, numbers
+from diffusers_schedules.interop.run import Run, Runs
+from diffusers_schedules.interop.spec import SchedulerSpec
+from diffusers_schedules.interop.step_output import StepOutput, StepTuple
+from diffusers_schedules.interop.tokens import step_tokens
+from diffusers_schedules.schedules.base import Schedule, as_float64, to_device
 from diffusers_schedules.schedules.processes import PROCESSES
-from diffusers_schedules.solvers.clipping import Clip
-from diffusers_schedules.solvers.grids import NOISY_ENOUGH, Span
-from diffusers_schedules.solvers.single_step import DDIM, DDPM
+from diffusers_schedules.solvers import stepping
+from diffusers_schedules.solvers.distilled import Overshoot
+from diffusers_schedules.solvers.grids import Span
+from diffusers_schedules.solvers.plan import Plan, starting_at
+from diffusers_schedules.solvers.stepping import State
 
-MAX_INFERENCE_STEPS = 100_000
-VARIANCE_TYPES = ("fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log", "learned", "learned_range")
-Numbers = Sequence[float] | Tensor
+CPU = torch.device("cpu")
+Generators = torch.Generator | list[torch.Generator]
 
 
 class LogSNRScheduler(NoisingScheduler):
-    """One scheduler for any checkpoint: `LogSNRScheduler.from_config(pipe.scheduler.config)`.
+    """One scheduler for diffusion and flow checkpoints: `LogSNRScheduler.from_config(pipe.scheduler.config)`.
 
     A plugin argument is a name, or a dict of a "name" and its arguments.
 
@@ -42,55 +49,47 @@ class LogSNRScheduler(NoisingScheduler):
         process: "vp", "ve" or "flow". By default "ve" for the geometric schedule, "flow" for flow's, else "vp".
         sigma_data: The data's standard deviation, for the "ve" process and "edm" prediction.
         num_train_timesteps: The network is told timesteps from 0 to this minus 1.
-        discrete_time: Train on whole timesteps only.
+        discrete_time: Train and sample on whole timesteps only.
         resolution, base_resolution: Shift a schedule that suits `base_resolution` to `resolution`.
         rescale_betas_zero_snr: End in pure noise.
         trained_betas, beta_schedule, beta_start, beta_end: Take the curve as `DDPMScheduler` would.
-        solver: "adams", "dpm-solver++", "sde-dpm-solver++", "ddim", "ddpm", "euler" or "heun".
+        solver: "adams", "dpm-solver++", "sde-dpm-solver++", "ddim", "ddpm", "euler" or "heun". By default "adams",
+            or the source's own steps where the model may be distilled.
         grid: "auto", "schedule", "log-snr" or "karras".
-        clip_sample, clip_sample_range: Clamp the denoised estimate. For pixel models only.
+        clip_sample, clip_sample_range: Clamp the denoised estimate. For pixel and action models only.
         thresholding, dynamic_thresholding_ratio, sample_max_value: Threshold it dynamically instead.
         variance_type: The "ddpm" solver's variance, as in `DDPMScheduler`.
     """
 
-    def __init__(self, schedule: Schedule | plugins.Spec | None = None, **options: Any) -> None:
+    def __init__(self, schedule: Schedule | plugins.Spec | None = None, **options: object) -> None:
         super().__init__(**options if schedule is None else {"schedule": schedule, **options})
 
-    def _prepare(self, config: dict[str, Any]) -> None:
-        check_choice("`variance_type`", config["variance_type"] or "fixed_small", VARIANCE_TYPES)
-        check_number("clip_sample_range", config["clip_sample_range"], above=0)
-        check_number("sample_max_value", config["sample_max_value"], above=0)
-        check_number("dynamic_thresholding_ratio", config["dynamic_thresholding_ratio"], 0, 1 + 1e-12)
-        self.solver = plugins.build("solver", config["solver"])
-        self.grid = plugins.build("grid", config["grid"])
-        self.order = self.solver.calls_per_step
-        self.num_inference_steps: int | None = None
-        self.timesteps = self.clock.timesteps_at(torch.linspace(1, 0, len(self), dtype=torch.float64)).float()
-        self._run: Run | None = None
-        self.step_index: int | None = None
-        self.begin_index: int | None = None
+    def _adopt(self, spec: SchedulerSpec) -> None:
+        super()._adopt(spec)
+        self.order = spec.chosen_solver.calls_per_step if spec.chosen_solver else 1
+        # A run that is under way keeps its plan.
+        self.__dict__.setdefault("_runs", Runs([]))
 
-    @property
-    def init_noise_sigma(self) -> float:
-        """1, because the state between steps is the network's input; only NCSN++ takes that unscaled."""
-        return math.exp(-self.span().noisy / 2) if self.prediction.prediction_type == "score" else 1.0
-
-    @property
-    def sigmas(self) -> Tensor:
-        """The level of each call and then the final one, as diffusers states them: σ for flow, else σ/α."""
-        process = PROCESSES["flow" if self.prediction.process == "flow" else "ve"]
-        return process.alpha_sigma(self._started().log_snr)[1].float()
-
-    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
-        """The sample unchanged: it is always kept as the network's input."""
-        return sample
+    def __copy__(self) -> "LogSNRScheduler":
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(vars(self), _runs=copy.copy(self._runs))
+        twin._write(self.spec)
+        return twin
 
     def span(self, mu: float | None = None) -> Span:
         """The noise levels that sampling covers."""
-        span = Span(*self._known_range(self.config), self.schedule)
-        if self.config.get("use_dynamic_shifting") and self.prediction.process == "flow" and mu is not None:
-            span = span._replace(schedule=Shifted(span.schedule, flow_shift(self.config, mu)))
-        return span._replace(noisy=span.capped(NOISY_ENOUGH)) if self.prediction.prediction_type == "epsilon" else span
+        return self.spec.span(mu)
+
+    @property
+    def shift(self) -> float:
+        return self.spec.flow.factor
+
+    def set_shift(self, shift: float) -> None:
+        """Set a flow model's fixed shift, for the next run and in the config."""
+        spec = self.spec
+        if spec.process != "flow" or spec.flow.dynamic:
+            raise ValueError("`set_shift` is for a flow model without `use_dynamic_shifting`.")
+        self.register_to_config(**{spec.flow.key: shift})
 
     def set_timesteps(
         self,
@@ -99,123 +98,209 @@ class LogSNRScheduler(NoisingScheduler):
         timesteps: Numbers | None = None,
         sigmas: Numbers | None = None,
         mu: float | None = None,
+        original_inference_steps: int | None = None,
+        strength: float | None = None,
     ) -> None:
         """Plan a run of `num_inference_steps` steps, or over falling `timesteps`, or over falling `sigmas`.
 
         `sigmas` means what it does in diffusers: for flow models, unshifted σ; otherwise σ/α, ending with the final
-        level, usually 0. `mu` is the dynamic shift that flow pipelines pass.
+        level, usually 0. `mu` is the dynamic shift that flow pipelines pass. The last two are LCM's and TCD's.
         """
-        if self.config.get("use_dynamic_shifting") and self.prediction.process == "flow":
-            check_number("mu", mu)
-        with torch.no_grad():
-            if timesteps is not None or sigmas is not None:
-                grid = custom_grids.from_user(self, timesteps, sigmas, mu)
-            else:
-                check_count("num_inference_steps", num_inference_steps, most=MAX_INFERENCE_STEPS)
-                span = self.span(mu)
-                levels = self.grid.levels(num_inference_steps, span)
-                levels[0] = span.noisy
-                grid = custom_grids.to_clean_end(custom_grids.stretched_to_terminal(levels, self.config))
-        self.plan_levels(grid, device)
+        if timesteps is None and sigmas is None:
+            check_count("num_inference_steps", num_inference_steps)
+        extra = {"original_inference_steps": original_inference_steps, "strength": strength}
+        request = Request(
+            num_inference_steps,
+            CPU if device is None else torch.device(device),
+            numbers("timesteps", timesteps),
+            numbers("sigmas", sigmas),
+            mu if mu is None else float(mu),
+            find_caller(),
+            tuple((name, value) for name, value in extra.items() if value is not None),
+        )
+        self.start(request, self.plan(request))
 
-    def plan_levels(self, grid: Tensor, device: torch.device | str | None = None) -> Run:
-        """Plan a run over the log-SNR of each step and then the final one."""
-        # Work from the levels that the float32 timesteps really stand for, so that the network is told the truth.
-        timesteps = self.clock.timesteps(grid[:-1]).float()
-        grid = torch.cat([self.clock.log_snr(timesteps), grid[-1:]])
-        if not (grid.diff() > 0).all():
-            raise ValueError(
-                f"These {len(timesteps)} steps do not all fall on distinct noise levels that the model knows; "
-                "pass fewer steps, in falling order."
-            )
-        calls = self.solver.calls(grid)
-        self._told = self.clock.timesteps(calls[:-1]).float().tolist() if self.order > 1 else timesteps.tolist()
-        self.timesteps = torch.tensor(self._told).to(device, non_blocking=True)
-        self.num_inference_steps = len(timesteps)
-        variance_type = self.config["variance_type"] or "fixed_small"
-        self._run = Run(self.solver, self.prediction, calls, 0, self._clip(), variance_type, self.timesteps.device)
-        self.step_index = self.begin_index = None
-        return self._run
+    def plan(self, request: Request) -> Planned:
+        return planning.plan_run(self.spec, request)
 
-    def _clip(self) -> Clip | None:
-        config = self.config
-        if config["thresholding"]:
-            return Clip(config["sample_max_value"], config["dynamic_thresholding_ratio"])
-        if config["clip_sample"] and (config["clip_all_solvers"] or isinstance(self.solver, DDIM | DDPM)):
-            return Clip(config["clip_sample_range"])
-        return None
+    def start(self, request: Request, planned: Planned) -> Run:
+        timesteps = to_device(planned.plan.timesteps.clone(), request.device)
+        self._runs.start(run := Run(request, *planned, timesteps, timesteps))
+        return run
 
-    def _started(self) -> Run:
-        if self._run is not None:
-            return self._run
+    def _running(self) -> Run:
+        """Like DDPMScheduler, go through every training timestep unless told otherwise."""
+        if (run := self._runs.run) is not None:
+            return run
         if self.order > 1:
             raise ValueError("Call `set_timesteps` before sampling.")
-        # Like DDPMScheduler, go through every training timestep unless told otherwise.
-        return self.plan_levels(custom_grids.to_clean_end(self.log_snr(self.timesteps)))
+        request = Request(None, CPU)
+        return self.start(request, self.plan(request))
 
-    def _restart(self, index: int) -> Run:
-        run = self._started()
-        self._run = run = run if index == run.first else replace(run, first=index)
-        run.history = ()
-        return run
+    @property
+    def timesteps(self) -> Tensor:
+        """What the network is told at each call. Before `set_timesteps`, every training timestep."""
+        run = self._runs.run
+        return planning.training_stops(self.spec).timesteps if run is None else run.shown
+
+    @timesteps.setter
+    def timesteps(self, timesteps: Tensor) -> None:
+        self._running().shown = timesteps
+
+    @property
+    def sigmas(self) -> Tensor:
+        """The level of each call and then the final one, as diffusers states them: σ for flow, else σ/α."""
+        run, prediction = self._runs.run, self.prediction
+        levels = planning.training_stops(self.spec).log_snr if run is None else run.plan.log_snr
+        alpha, sigma = PROCESSES["flow" if prediction.process == "flow" else "ve"].alpha_sigma(levels)
+        return (alpha if prediction.prediction_type == "negated_flow" else sigma).float()
+
+    @property
+    def init_noise_sigma(self) -> float:
+        """The factor on the initial noise. It is 1 or nearly so, unless the network or pipeline takes x₀ + σ·ε."""
+        if run := self._runs.run:
+            return run.init_noise_sigma
+        return math.exp(-self.span().noisy / 2) if self.prediction.prediction_type == "score" else 1.0
+
+    @property
+    def num_inference_steps(self) -> int | None:
+        run = self._runs.run
+        return run and -(-run.plan.calls // self.order)
+
+    @property
+    def begin_index(self) -> int | None:
+        return self._runs.run and self._runs.run.begin_index
+
+    @property
+    def step_index(self) -> int | None:
+        run = self._runs.run
+        return run.state.place if run and run.started else None
+
+    def index_for_timestep(self, timestep: Tensor | float) -> int:
+        return self._running().place_of(timestep)
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         """Start at this place in `timesteps`, as img2img pipelines do."""
-        self.begin_index, self.step_index = begin_index, None
-        if self._run is not None and begin_index < len(self._told):
-            self._restart(begin_index)
+        run = self._running()
+        if begin_index >= run.plan.calls:
+            raise _no_steps_left(run)
+        self._restart(run, begin_index)
+        run.begin_index, run.started = begin_index, False
 
-    def _view_index(self, timestep: Any) -> int | None:
-        """Pipelines pass views of `timesteps`, whose address gives their place without reading a GPU's memory."""
-        if isinstance(timestep, Tensor):
-            index = (timestep.data_ptr() - self.timesteps.data_ptr()) // 4
-            if 0 <= index < len(self._told):
-                return index
-        return None
+    def _restart(self, run: Run, place: int) -> None:
+        run.plan, run.state = starting_at(run.plan, place), State(place)
 
-    def _index_of(self, timestep: Any, expected: int) -> int:
-        if (index := self._view_index(timestep)) is not None:
-            return index
-        told = torch.as_tensor(timestep).flatten()
-        value, slack = told[0].item(), max(1e-6, torch.finfo(told.dtype).eps if told.is_floating_point() else 0)
-        for index in (expected, *range(len(self._told))):
-            if index < len(self._told) and math.isclose(self._told[index], value, rel_tol=slack, abs_tol=1e-9):
-                return index
-        raise ValueError(f"`timestep` {value} is not one of `scheduler.timesteps`; pass those unchanged.")
+    def _replan(self, run: Run, request: Request) -> None:
+        run.request, run.plan = request, starting_at(self.plan(request).plan, run.state.place)
 
-    def _locate(self, timestep: Any) -> int:
-        """The place of this call. One that does not follow the last call starts a new run from there."""
-        run = self._started()
-        expected = run.first if self.step_index is None else self.step_index
-        if torch.compiler.is_compiling():
-            return expected
-        index = self._index_of(timestep, expected)
-        if index != expected:
-            self._restart(index)
-        return index
+    def _enter_part_way(self, run: Run, place: int) -> None:
+        """Move the run's start to the source's level. The loop holds a view of `timesteps`, and so follows."""
+        before = run.plan.timesteps[place].item()
+        self._replan(run, replace(run.request, entry=place // self.order))
+        run.moved = before, run.plan.timesteps[place].item()
+        with torch.inference_mode(run.timesteps.is_inference()):
+            run.timesteps.copy_(to_device(run.plan.timesteps, run.timesteps.device))
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
+        """What the network is fed at `timesteps`: one for all samples, or one for each."""
+        model = self.training.model
+        if (run := self._runs.run) is not None and run.state.place < run.plan.calls:
+            if isinstance(timesteps, Tensor) and not timesteps.numel():
+                raise _no_steps_left(run)
+            if run.begin_index and not run.started:
+                if not (run.request.entry or run.request.caller.hands_over):
+                    self._enter_part_way(run, run.begin_index)
+                if run.moved:
+                    timesteps = torch.as_tensor(timesteps)
+                    timesteps = torch.where(timesteps == run.moved[0], run.moved[1], timesteps)
+            if run.plan.prediction is not model.prediction and find_caller().is_pipeline:
+                model = replace(model, prediction=run.plan.prediction)
+        return model.add_noise(original_samples, noise, timesteps)
+
+    def scale_model_input(self, sample: Tensor, timestep: Tensor | float | None = None) -> Tensor:
+        """The sample unchanged, since it is kept as the network's input, except in pipelines that need x₀ + σ·ε."""
+        run = self._runs.run
+        if run is None or not run.plan.prediction.unscaled or timestep is None:
+            return sample
+        return sample * self._get_conditioning_c_in(run.plan.levels[run.place_of(timestep)].b).item()
 
     def step(
         self,
         model_output: Tensor,
         timestep: Tensor | float,
         sample: Tensor,
-        eta: float = 0.0,
-        generator: torch.Generator | list[torch.Generator] | None = None,
+        eta: float | None = None,
+        generator: Generators | None = None,
         return_dict: bool = True,
-    ) -> Any:
-        """The next sample, in this one's dtype. An `eta` other than 0 overrides the "ddim" solver's."""
-        index = self._locate(timestep)
-        run = self._started()
-        if eta and isinstance(run.solver, DDIM) and eta != run.solver.eta:
-            self._run = run = replace(run, solver=DDIM(eta))
-        result = run.step(index, model_output, sample, generator)
-        self.step_index = index + 1
-        return self._output(result, return_dict)
+        per_token_timesteps: Tensor | None = None,
+        pred_original_sample: Tensor | None = None,
+    ) -> SchedulerOutput:
+        """The next sample, in this one's dtype, and the denoised estimate.
 
-    @staticmethod
-    def _output(sample: Tensor, return_dict: bool) -> Any:
-        return SchedulerOutput(sample) if return_dict else (sample,)
+        An `eta` other than 0 takes DDIM's steps with that share of fresh noise. Without a `generator`, fresh noise
+        follows from the run's first sample. The last two arguments are LTX's and Cosmos's.
+        """
+        run = self._at(timestep, sample, eta)
+        plan, place, output = run.plan, run.state.place, model_output
+        if pred_original_sample is not None:
+            output = plan.prediction.from_x0(pred_original_sample, sample, plan.log_snr[place])
+        elif per_token_timesteps is not None:
+            # diffusers takes the output with the opposite sign in this case.
+            output = -output
+        noise = None
+        if generator is not None and plan.stochastic and stepping.draws_noise(plan.row(place)):
+            dtype = torch.promote_types(sample.dtype, torch.float32) if self._spec.process == "flow" else output.dtype
+            noise = randn_tensor(sample.shape, generator=generator, device=sample.device, dtype=dtype)
+        run.state, result = stepping.step(plan, run.state, output, sample, noise)
+        run.started = True
+        if per_token_timesteps is not None:
+            result = step_tokens(run, place, per_token_timesteps / len(self), output, sample, result)
+        estimate = partial(_estimate, plan, place, output, sample)
+        if torch.compiler.is_compiling() and not return_dict:
+            return result, estimate()
+        return StepOutput(result, estimate) if return_dict else StepTuple((result, estimate))
 
-    def to_diffusers(self, scheduler_class: Any, **options: Any) -> Any:
+    def _at(self, timestep: Tensor | float, sample: Tensor, eta: float | None) -> Run:
+        """The run, ready for this call. One that does not follow the last call starts afresh from there."""
+        run = self._running()
+        place, history = run.place_of(timestep), run.state.history
+        if run.plan.prediction.unscaled:
+            run.before = run.plan, run.state
+        if place != run.state.place or (history and history[0].shape != sample.shape):
+            self._restart(run, place)
+        # Pipelines pass 0 when nobody chose, and only TCD reads that as a choice.
+        if eta != run.request.eta and (eta or (eta is not None and isinstance(run.plan.solver, Overshoot))):
+            self._restart(run, place)
+            self._replan(run, replace(run.request, eta=eta))
+        return run
+
+    # Cosmos reaches into its scheduler for these two: it steps once to read x̂₀, and then takes that step back.
+    @property
+    def _step_index(self) -> int | None:
+        return self.step_index
+
+    @_step_index.setter
+    def _step_index(self, place: int | None) -> None:
+        run = self._running()
+        if run.before and place == run.before[1].place:
+            run.plan, run.state = run.before
+        else:
+            self._restart(run, (run.begin_index or 0) if place is None else place)
+
+    def _get_conditioning_c_in(self, sigma: Tensor | float) -> Tensor:
+        scale = self.prediction.input_scales(-2 * as_float64(sigma).log())[0]
+        return scale.to(sigma) if isinstance(sigma, Tensor) else scale
+
+    def to_diffusers(self, scheduler_class: type, **options: object) -> SchedulerMixin:
         """A stock scheduler that tells the network the same noise levels, or an error saying why there is none."""
-        return export.to_diffusers(self, scheduler_class, options)
+        return export.to_diffusers(self.spec, scheduler_class, options)
+
+
+def _estimate(plan: Plan, place: int, output: Tensor, sample: Tensor) -> Tensor:
+    x0 = stepping.denoised(plan, place, output, sample)
+    return (plan.clip.bounded(x0) if plan.clip else x0).to(sample.dtype)
+
+
+def _no_steps_left(run: Run) -> ValueError:
+    count = run.request.count
+    return ValueError(f"This `strength` leaves none of the {count} steps; raise it to {1 / count:.3g}, or add steps.")

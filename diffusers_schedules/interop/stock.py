@@ -1,18 +1,15 @@
-"""Reading the configs of diffusers' own schedulers."""
+"""Which of diffusers' scheduler classes wrote a config, and which of its keys carry over."""
 
+import gc
 import inspect
-import math
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import diffusers
 
-from diffusers_schedules.losses.levels import formula_clock
-from diffusers_schedules.schedules.base import BetaTable, Schedule, as_float64
-from diffusers_schedules.schedules.clock import Clock
-from diffusers_schedules.schedules.modifiers import ZeroTerminalSNR
-from diffusers_schedules.schedules.predictions import Prediction
+# As diffusers stores it: JSON values under any names.
+Config = Mapping[str, Any]
 
 # The classes whose models are plain denoisers on a curve that their config states in full.
 IMPORTABLE = (
@@ -26,6 +23,7 @@ IMPORTABLE = (
     "FlowMatchHeunDiscreteScheduler",
     "EDMEulerScheduler",
     "EDMDPMSolverMultistepScheduler",
+    "CosineDPMSolverMultistepScheduler",
     "ScoreSdeVeScheduler",
     "DDPMParallelScheduler",
     "DDIMParallelScheduler",
@@ -38,35 +36,42 @@ IMPORTABLE = (
     "KDPM2AncestralDiscreteScheduler",
     "LMSDiscreteScheduler",
     "SASolverScheduler",
+    "CogVideoXDDIMScheduler",
+    "CogVideoXDPMScheduler",
+    "LCMScheduler",
+    "TCDScheduler",
 )
+CONSISTENCY = ("LCMScheduler", "TCDScheduler")
 BETA_KEYS = ("beta_start", "beta_end", "beta_schedule", "trained_betas")
 # These define the model, so they are kept even when the source only had them by default.
-MODEL_KEYS = (
-    *BETA_KEYS,
-    "num_train_timesteps",
-    "prediction_type",
-    "sigma_min",
-    "sigma_max",
-    "sigma_data",
-    "sigma_schedule",
-    "sampling_eps",
-    "shift",
-    "flow_shift",
+MODEL_KEYS = (*BETA_KEYS, "num_train_timesteps", "prediction_type", "flow_shift", "snr_shift_scale")
+# These would change the model too, and may be left over from an earlier swap in a class that never read them.
+LEFT_OVER = (
+    *MODEL_KEYS,
+    *("sigma_min", "sigma_max", "sigma_data", "sigma_schedule", "sampling_eps", "shift", "use_flow_sigmas"),
+    *("timestep_type", "invert_sigmas", "stochastic_sampling", "use_dynamic_shifting"),
 )
+# Stable Audio's class shows its arguments only if torchsde is installed.
+COSINE_DEFAULTS = {
+    **{"sigma_min": 0.3, "sigma_max": 500, "sigma_data": 1.0, "sigma_schedule": "exponential", "rho": 7.0},
+    **{"num_train_timesteps": 1000, "prediction_type": "v_prediction", "solver_order": 2, "solver_type": "midpoint"},
+    **{"lower_order_final": True, "euler_at_final": False, "final_sigmas_type": "zero"},
+}
 
 
 @cache
-def defaults_of(class_name: str) -> dict[str, Any]:
-    """A stock class's arguments. One whose optional dependency is missing has none."""
+def arguments_of(class_name: str) -> Config:
+    """A stock class's arguments and their defaults. One whose optional dependency is missing has none."""
     parameters = inspect.signature(getattr(diffusers, class_name).__init__).parameters
     named = [p for p in parameters.values() if p.name != "self" and p.kind is p.POSITIONAL_OR_KEYWORD]
     return {p.name: None if p.default is p.empty else p.default for p in named}
 
 
-def source_name(config: Mapping[str, Any]) -> str:
-    """The class that wrote a config. One made in memory does not say, and is known by its keys."""
-    if name := config.get("_class_name"):
-        return str(name)
+def defaults_of(class_name: str) -> Config:
+    return COSINE_DEFAULTS if class_name == "CosineDPMSolverMultistepScheduler" else arguments_of(class_name)
+
+
+def _name_by_keys(config: Config) -> str:
     keys, defaulted = {key for key in config if key[0] != "_"}, set(config.get("_use_default_values", ()))
     for name in IMPORTABLE:
         if defaults_of(name).keys() == keys:
@@ -84,58 +89,43 @@ def source_name(config: Mapping[str, Any]) -> str:
     raise ValueError(f"No diffusers scheduler has the keys {sorted(keys)}; add the config's `_class_name`.")
 
 
-def import_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The stock keys that the source really set, and those that define its model."""
-    source = source_name(config)
+def source_name(config: Config) -> str:
+    """The class that wrote a config. One made in memory does not say, and is known by its keys."""
+    if name := config.get("_class_name"):
+        return str(name).removeprefix("Flax")
+    if (name := _name_by_keys(config)) not in CONSISTENCY:
+        return name
+    # These two have the same keys and different steps, so only the object that holds the config can tell.
+    classes = tuple(getattr(diffusers, name) for name in CONSISTENCY)
+    for holder in gc.get_objects():
+        if type(holder) in classes and holder.config is config:
+            return type(holder).__name__
+    raise ValueError(f"This config may be of {' or '.join(CONSISTENCY)}; say which in its `_class_name`.")
+
+
+def import_config(config: Config, source: str) -> Config:
+    """The stock keys that the source really reads, and its name."""
     if source not in IMPORTABLE:
         raise ValueError(
             f"Cannot import a config of {source}: its model is not a plain denoiser on a known noise schedule, "
-            "and sampling it as one would give wrong images. Keep that scheduler."
+            "and sampling it as one would give wrong images."
         )
-    if config.get("invert_sigmas"):
-        raise ValueError(f"Cannot import a config of {source} with `invert_sigmas`; keep that scheduler.")
-    defaulted = set(config.get("_use_default_values", ())) - set(MODEL_KEYS)
-    kept = {key: value for key, value in defaults_of(source).items() if key in MODEL_KEYS}
-    kept |= {key: value for key, value in config.items() if key[0] != "_" and key not in defaulted}
-    if kept.pop("predict_epsilon", True) is False:
+    takes = defaults_of(source)
+    kept = {**takes, **{key: value for key, value in config.items() if key[0] != "_"}}
+    if "beta_schedule" in takes:
+        # The β-based classes swap configs, and each has its own defaults for the rest.
+        stated = config.keys() - set(config.get("_use_default_values", ()))
+        # `clip_sample` is on by default, and so says little, except on the curve of pixel and action models.
+        stated |= {"clip_sample"} if kept["beta_schedule"] == "squaredcos_cap_v2" else set()
+        kept = {key: value for key, value in kept.items() if key in (*stated, *MODEL_KEYS, "original_inference_steps")}
+    if kept.pop("predict_epsilon", True) is False or kept.get("prediction_type") == "original_sample":
         kept["prediction_type"] = "sample"
-    if takes := defaults_of(source):
-        # Left over from an earlier swap: the source never read them.
-        unread = {*MODEL_KEYS, "rescale_betas_zero_snr", "use_flow_sigmas", "timestep_type"} - takes.keys()
-        kept = {key: value for key, value in kept.items() if key not in unread}
-    return kept | {"source": source}
-
-
-def _beta_curve(config: Mapping[str, Any]) -> Schedule:
-    betas = config.get("trained_betas")
-    if betas is None:
-        # Ask diffusers, so that its tables are imported as they are, quirks included.
-        maker = diffusers.HeunDiscreteScheduler if config["beta_schedule"] in ("cosine", "exp") else None
-        keys = {key: config[key] for key in (*BETA_KEYS, "num_train_timesteps") if key in config}
-        try:
-            betas = (maker or diffusers.DDPMScheduler)(**keys).betas
-        except NotImplementedError:
-            raise ValueError(
-                f"Unknown `beta_schedule` {config['beta_schedule']!r}; pass one that DDPMScheduler takes."
-            ) from None
-    betas = as_float64(betas)
-    if betas.ndim == 1 and len(betas) > 2 and betas[-1] == 1:
-        # A table that was rescaled to zero terminal SNR before it was stored.
-        return ZeroTerminalSNR(BetaTable([*betas[:-1].tolist(), 1 - 1e-12]))
-    return BetaTable(betas)
-
-
-def stock_clock(config: Mapping[str, Any], prediction: Prediction) -> Clock:
-    return formula_clock(config, prediction) or Clock(_beta_curve(config), 0, config["num_train_timesteps"] - 1)
-
-
-def flow_shift(config: Mapping[str, Any], mu: float | None) -> float:
-    """The log-SNR shift that a flow config asks for. A dynamic one is 0 until the pipeline passes `mu`."""
-    if not config.get("use_dynamic_shifting"):
-        factor = config.get("flow_shift" if config.get("use_flow_sigmas") else "shift", 1.0)
-        if not factor > 0:
-            raise ValueError(f"`shift` is {factor}; pass a number above 0.")
-        return -2 * math.log(factor)
-    if mu is None:
-        return 0.0
-    return -2 * (math.log(mu) if config.get("time_shift_type") == "linear" else mu)
+    unread = set(LEFT_OVER) - takes.keys() if takes else set()
+    if kept.get("use_karras_sigmas") and source == "FlowMatchEulerDiscreteScheduler":
+        unread -= {"sigma_min", "sigma_max", "sigma_data"}
+    # Even a class that ignores this key was handed it for a reason, unless the model cannot work with it.
+    if "rescale_betas_zero_snr" not in takes and kept.get("prediction_type") not in ("v_prediction", "sample"):
+        unread.add("rescale_betas_zero_snr")
+    if source.startswith("CogVideoX"):
+        unread.add("clip_sample")
+    return {key: value for key, value in kept.items() if key not in unread} | {"source": source}

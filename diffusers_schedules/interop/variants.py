@@ -1,15 +1,13 @@
 """Thin classes that each stand for one schedule."""
 
-import math
-from typing import Any, ClassVar
-
-from diffusers.configuration_utils import FrozenDict
+from dataclasses import replace
+from typing import ClassVar
 
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
-from diffusers_schedules.schedules.base import Schedule
-from diffusers_schedules.schedules.curves import GeometricSchedule, ShiftedCosineSchedule
+from diffusers_schedules.interop.spec import SchedulerSpec
+from diffusers_schedules.interop.stock import Config
+from diffusers_schedules.losses.training_noise import TrainingNoise
 from diffusers_schedules.schedules.learned import LearnedCurve
-from diffusers_schedules.schedules.modifiers import Reweighted, Truncated, finite_range
 
 
 class ShiftedCosineScheduler(LogSNRScheduler):
@@ -21,13 +19,12 @@ class ShiftedCosineScheduler(LogSNRScheduler):
         **options: See `LogSNRScheduler`.
     """
 
-    def __init__(
-        self, resolution: float | tuple[int, int] | None = None, base_resolution: float = 64, **options: Any
-    ) -> None:
-        super().__init__(resolution=resolution, base_resolution=base_resolution, **options)
+    class_curve = "shifted-cosine"
 
-    def _chosen_curve(self, config: dict[str, Any]) -> Schedule | None:
-        return super()._chosen_curve(config) or ShiftedCosineSchedule()
+    def __init__(
+        self, resolution: float | tuple[int, int] | None = None, base_resolution: float = 64, **options: object
+    ) -> None:
+        super().__init__(**{"resolution": resolution, "base_resolution": base_resolution, **options})  # type: ignore[arg-type]
 
 
 class VEGeometricScheduler(LogSNRScheduler):
@@ -39,17 +36,11 @@ class VEGeometricScheduler(LogSNRScheduler):
         **options: See `LogSNRScheduler`. With `from_config`, the two bounds default to the checkpoint's range.
     """
 
-    own_defaults: ClassVar[dict[str, Any]] = {"process": "ve", "sigma_min": None, "sigma_max": None}
+    own_defaults: ClassVar[Config] = {"process": "ve", "sigma_min": None, "sigma_max": None}
+    class_curve = "geometric"
 
-    def __init__(self, sigma_min: float = 0.01, sigma_max: float = 50.0, **options: Any) -> None:
-        super().__init__(sigma_min=sigma_min, sigma_max=sigma_max, **options)
-
-    def _chosen_curve(self, config: dict[str, Any]) -> Schedule | None:
-        if None in (config["sigma_min"], config["sigma_max"]) and hasattr(self, "clock"):
-            most, least = (math.exp(-end / 2) for end in finite_range(self.clock.schedule))
-            bounds = zip((config["sigma_min"], config["sigma_max"]), (least, most))
-            return GeometricSchedule(*(known if given is None else given for given, known in bounds))
-        return super()._chosen_curve(config) or GeometricSchedule(config["sigma_min"], config["sigma_max"])
+    def __init__(self, sigma_min: float = 0.01, sigma_max: float = 50.0, **options: object) -> None:
+        super().__init__(**{"sigma_min": sigma_min, "sigma_max": sigma_max, **options})  # type: ignore[arg-type]
 
 
 class LearnedScheduler(LogSNRScheduler):
@@ -59,42 +50,27 @@ class LearnedScheduler(LogSNRScheduler):
     loss. The config always holds the current values. The arguments are those of `LogSNRScheduler`.
     """
 
-    own_defaults: ClassVar[dict[str, Any]] = {"learned": None}
+    own_defaults: ClassVar[Config] = {"learned": None}
+    learned_curve: LearnedCurve
 
-    def _prepare(self, config: dict[str, Any]) -> None:
-        if config["discrete_time"]:
+    def _training_for(self, spec: SchedulerSpec) -> TrainingNoise:
+        if spec.discrete_time:
             raise ValueError("A learned schedule needs continuous time; leave `discrete_time` off.")
-        # A rebuild keeps the parameters that an optimiser may already hold.
-        curve = LearnedCurve(self._schedule, config["learned"])
-        if config["learned"] is None and config["log_snr_range"]:
-            curve.move_ends(*config["log_snr_range"])
+        curve = spec.learned_curve()
         if "learned_curve" in vars(self):
+            # A rebuild keeps the parameters that an optimiser may already hold.
             self.learned_curve.base = curve.base
             self.learned_curve.load_state_dict(curve.state_dict())
         else:
-            self.learned_curve: LearnedCurve = curve
-        super()._prepare(config)
-
-    def _training_schedule(self, config: dict[str, Any]) -> Schedule:
-        # The stored range is this schedule's own result, so it must not narrow the curve that it came from.
-        base = super()._training_schedule(config | {"log_snr_range": None})
-        return Truncated.within(base, *finite_range(base))
+            self.learned_curve = curve
+        return TrainingNoise(spec.noise, curve.base, self.learned_curve)
 
     @property
-    def learned_schedule(self) -> Reweighted:
-        return self.learned_curve.schedule()
-
-    @property
-    def schedule(self) -> Schedule:
-        return self.learned_schedule
-
-    @property
-    def config(self) -> Any:
-        ends = [end.item() for end in self.learned_curve.ends()]
-        current = {"learned": self.learned_curve.values(), "log_snr_range": ends}
-        self._internal_dict: Any = FrozenDict({**self._internal_dict, **current})
-        return self._internal_dict
-
-    def to_json_string(self) -> str:
-        self._internal_dict = self.config
-        return super().to_json_string()
+    def spec(self) -> SchedulerSpec:
+        if (values := self.learned_curve.values()) != self._spec.others["learned"]:
+            noisy, clean = (end.item() for end in self.learned_curve.ends())
+            others = {**self._spec.others, "learned": values}
+            self._spec = replace(self._spec, log_snr_range=(noisy, clean), others=others)
+            if not self._edits():
+                self._write(self._spec)
+        return super().spec

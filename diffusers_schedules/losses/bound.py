@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from diffusers_schedules.schedules.base import as_float64
+
 # The spacing of 8-bit values on [−1, 1].
 PIXEL_STEP = 2 / 255
 
@@ -35,3 +37,7 @@ def reconstruction_term(log_snr: Tensor) -> Tensor:
     noise, weights, offsets = _quadrature(log_snr.device)
     distance = offsets * (log_snr / 2).exp()
     return torch.logsumexp(distance * (noise - distance / 2), dim=1) @ weights
+
+
+def end_terms(images: Tensor, noisy: Tensor, clean: Tensor) -> Tensor:
+    return prior_term(as_float64(images.detach().float().square().mean()), noisy) + reconstruction_term(clean)

@@ -2,30 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_number
-from diffusers_schedules.losses.levels import fixed_chain, read_levels
-from diffusers_schedules.schedules.clock import StepTable
+from diffusers_schedules.losses.errors import Reduction, mean_squared_errors, reduced
+from diffusers_schedules.losses.training_noise import Scheduler, TrainingNoise, training_noise
+from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.modifiers import Reweighted
+from diffusers_schedules.schedules.noise_model import check_one_each
 from diffusers_schedules.schedules.predictions import Prediction
 
 # Far enough out to give every weight's limit, near enough for float64.
 LOG_SNR_LIMIT = 80.0
-
-
-def mean_squared_errors(output: Tensor, target: Tensor) -> Tensor:
-    """The mean squared error of each sample, in at least float32."""
-    if output.shape != target.shape:
-        raise ValueError(f"The model output has shape {tuple(output.shape)} but its target {tuple(target.shape)}.")
-    dtype = torch.promote_types(output.dtype, torch.float32)
-    errors = torch.nn.functional.mse_loss(output.to(dtype), target.to(dtype), reduction="none")
-    return errors.mean(tuple(range(1, errors.ndim))) if errors.ndim > 1 else errors
+# Beyond these a weight underflows or overflows in training.
+SNR_BOUNDS = (1e-6, 1e9)
 
 
 class LossCallback(ABC):
@@ -45,43 +39,65 @@ class LossCallback(ABC):
         # At zero SNR the formulas give 0, and a model would never learn the first step of sampling.
         return factor.masked_fill(log_snr == -math.inf, 1.0)
 
-    def weights(self, scheduler: Any, timesteps: Tensor) -> Tensor:
+    def weights(self, scheduler: Scheduler, timesteps: Tensor, *, prediction_type: str | None = None) -> Tensor:
         """The float32 factor on each sample's mean squared error, for timesteps drawn as `scheduler` draws them."""
-        # Only a frozen callback is sure to give the same weights next time.
+        training = training_noise(scheduler)
+        if training.learned is None and training.model.is_tabulated_at(timesteps) and self._is_constant():
+            return training.model.look_up(timesteps, _weights_at, self, training, prediction_type)
+        return _weights_at(torch.as_tensor(timesteps), self, training, prediction_type)
+
+    def _is_constant(self) -> bool:
+        """Only a frozen callback of plain numbers is sure to give the same weights next time."""
         frozen = getattr(getattr(self, "__dataclass_params__", None), "frozen", False)
-        if frozen and StepTable.serves(timesteps) and (chain := fixed_chain(scheduler)):
-            table = vars(self).get("_table") or vars(self).setdefault("_table", StepTable())
-            return table.look_up(partial(self._weights, scheduler), chain[0], timesteps, *chain[1:])
-        return self._weights(scheduler, torch.as_tensor(timesteps))
+        return frozen and all(isinstance(value, int | float) for value in vars(self).values())
 
-    def _weights(self, scheduler: Any, timesteps: Tensor) -> Tensor:
-        with torch.no_grad():
-            log_snr, prediction = read_levels(scheduler, timesteps)
-            factor = self.factor(log_snr, prediction)
-            if self.uniform_in_log_snr:
-                factor = factor * _evenly(scheduler, timesteps, log_snr)
-            elif isinstance(drawn := getattr(scheduler, "learned_schedule", None), Reweighted):
-                factor = factor * drawn.importance(log_snr)
-        return factor.to(timesteps.device, torch.float32)
+    def __call__(
+        self,
+        scheduler: Scheduler,
+        output: Tensor,
+        target: Tensor,
+        timesteps: Tensor,
+        *,
+        mask: Tensor | None = None,
+        reduction: Reduction = "mean",
+        prediction_type: str | None = None,
+    ) -> Tensor:
+        """The weighted mean squared error of a batch.
 
-    def __call__(self, scheduler: Any, output: Tensor, target: Tensor, timesteps: Tensor) -> Tensor:
-        """The weighted mean squared error of a batch."""
-        errors = mean_squared_errors(output, target)
-        return (errors * self.weights(scheduler, timesteps).to(errors.device).flatten()).mean()
+        Each sample's error is its mean over what `mask` keeps. `reduction` is "mean", "sum" or "none".
+        `prediction_type` says what `output` and `target` are, if a script has converted them: "sample" for x₀.
+        """
+        errors = mean_squared_errors(output, target, mask)
+        weights = self.weights(scheduler, timesteps, prediction_type=prediction_type).flatten()
+        check_one_each(weights, errors.numel())
+        return reduced(errors * weights.to(errors.device), reduction)
 
 
-def _evenly(scheduler: Any, timesteps: Tensor, log_snr: Tensor) -> Tensor:
-    """|d log_snr/dt|, which turns the scheduler's draws into an integral over log-SNR."""
-    if "prediction" in vars(scheduler):
-        width = 1 / scheduler.schedule.density(log_snr)
-    elif hasattr(scheduler, "alphas_cumprod") or "shift" in scheduler.config:
-        count = scheduler.config["num_train_timesteps"]
-        first = int(read_levels(scheduler, timesteps)[1].process == "flow")
-        earlier = (timesteps.double() - 1).clamp(first, first + count - 2)
-        width = (count - 1) * (read_levels(scheduler, earlier)[0] - read_levels(scheduler, earlier + 1)[0])
-    else:
-        raise ValueError("This weight needs the training distribution; pass `LogSNRScheduler.from_config(config)`.")
-    return width.nan_to_num(nan=1.0, posinf=1.0)
+def loss_weights(
+    callbacks: Sequence[LossCallback], log_snr: Tensor, prediction: Prediction, drawn: Schedule | None
+) -> Tensor:
+    """The factor on each squared error in the network's output, at levels that came from the distribution `drawn`."""
+    factors = [callback.factor(log_snr, prediction) for callback in callbacks] or [torch.ones_like(log_snr)]
+    if isinstance(drawn, Reweighted):
+        factors.append(drawn.importance(log_snr).detach())
+        drawn = drawn.base
+    if any(callback.uniform_in_log_snr for callback in callbacks):
+        if drawn is None:
+            raise ValueError("This weight needs the training distribution; pass `LogSNRScheduler.from_config(config)`.")
+        factors.append(1 / drawn.density(log_snr).nan_to_num(nan=1.0).masked_fill(log_snr.isinf(), 1.0))
+    return math.prod(factors[1:], start=factors[0])
+
+
+@torch.no_grad()
+def _weights_at(
+    timesteps: Tensor, callback: LossCallback, training: TrainingNoise, prediction_type: str | None
+) -> Tensor:
+    prediction = training.model.prediction
+    if prediction_type:
+        prediction = replace(prediction, prediction_type=prediction_type)
+    drawn = None if training.fixed is None else training.schedule
+    weights = loss_weights([callback], training.model.log_snr(timesteps), prediction, drawn)
+    return weights.float().to(timesteps.device)
 
 
 @dataclass(frozen=True)
@@ -91,7 +107,7 @@ class MinSNRCallback(LossCallback):
     gamma: float = 5.0
 
     def __post_init__(self) -> None:
-        check_number("gamma", self.gamma, above=0)
+        check_number("gamma", self.gamma, *SNR_BOUNDS)
 
     def x0_weight(self, snr: Tensor) -> Tensor:
         return snr.clamp(max=self.gamma)
@@ -106,7 +122,7 @@ class SigmoidCallback(LossCallback):
     uniform_in_log_snr = True
 
     def __post_init__(self) -> None:
-        check_number("gamma", self.gamma, above=0)
+        check_number("gamma", self.gamma, *SNR_BOUNDS)
 
     def x0_weight(self, snr: Tensor) -> Tensor:
         return snr / (1 + snr / self.gamma)
@@ -120,8 +136,8 @@ class P2Callback(LossCallback):
     k: float = 1.0
 
     def __post_init__(self) -> None:
-        check_number("gamma", self.gamma, above=0)
-        check_number("k", self.k, above=0)
+        check_number("gamma", self.gamma, 0, 8)
+        check_number("k", self.k, 1e-4, 1e4)
 
     def x0_weight(self, snr: Tensor) -> Tensor:
         return snr / (self.k + snr) ** self.gamma
@@ -142,7 +158,7 @@ class EDMCallback(LossCallback):
     sigma_data: float = 0.5
 
     def __post_init__(self) -> None:
-        check_number("sigma_data", self.sigma_data, above=0)
+        check_number("sigma_data", self.sigma_data, 1e-9, 1e9)
 
     def x0_weight(self, snr: Tensor) -> Tensor:
         return snr + self.sigma_data**-2

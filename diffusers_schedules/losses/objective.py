@@ -1,19 +1,21 @@
 """The training objective as one module."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from diffusers_schedules import plugins
-from diffusers_schedules.losses.bound import prior_term, reconstruction_term
-from diffusers_schedules.losses.callbacks import LossCallback, VariationalBoundCallback, mean_squared_errors
+from diffusers_schedules.losses.bound import end_terms
+from diffusers_schedules.losses.callbacks import LossCallback, VariationalBoundCallback, loss_weights
+from diffusers_schedules.losses.errors import Reduction, mean_squared_errors, reduced
 from diffusers_schedules.losses.noise_samplers import NoiseSampler
-from diffusers_schedules.schedules.base import Schedule, as_float64
+from diffusers_schedules.losses.training_noise import Scheduler, training_noise
+from diffusers_schedules.schedules.base import Schedule, as_float64, to_device
+from diffusers_schedules.schedules.learned import LearnedCurve
 from diffusers_schedules.schedules.modifiers import Reweighted, finite_range
-from diffusers_schedules.schedules.predictions import call_model, without_variance
+from diffusers_schedules.schedules.predictions import without_variance
+from diffusers_schedules.solvers.denoiser import Model, call_model
 
 # The share of a learned schedule's draws that lands on each of its ends.
 END_SHARE = 1 / 32
@@ -25,7 +27,7 @@ class DiffusionLoss(nn.Module):
     It owns everything that is learned besides the model, so give it to the optimiser and to `accelerator.prepare`.
 
     Args:
-        scheduler: One of this package's schedulers.
+        scheduler: The training scheduler.
         callbacks: Loss weights, or their names; their factors multiply. With none, the loss is the plain mean squared
             error, or for a `LearnedScheduler` the variational bound.
         noise_sampler: "low-discrepancy", "independent", "log-normal", "logit-normal", "adaptive", or a plugin.
@@ -33,15 +35,13 @@ class DiffusionLoss(nn.Module):
 
     def __init__(
         self,
-        scheduler: Any,
+        scheduler: Scheduler,
         callbacks: Sequence[LossCallback | plugins.Spec] = (),
         noise_sampler: NoiseSampler | plugins.Spec = "low-discrepancy",
     ) -> None:
         super().__init__()
-        if "prediction" not in vars(scheduler):
-            raise TypeError("`scheduler` must be one of ours; pass `LogSNRScheduler.from_config(scheduler.config)`.")
         self.scheduler = scheduler
-        self.curve = getattr(scheduler, "learned_curve", None)
+        self.curve = training_noise(scheduler).learned
         self.callbacks = [c if isinstance(c, LossCallback) else plugins.build("callback", c) for c in callbacks]
         if self.curve is not None and not self.callbacks:
             self.callbacks = [VariationalBoundCallback()]
@@ -54,86 +54,73 @@ class DiffusionLoss(nn.Module):
 
     def forward(
         self,
-        model: Callable[..., Any],
+        model: Model,
         images: Tensor,
         *,
         generator: torch.Generator | None = None,
         noise: Tensor | None = None,
         quantiles: Tensor | None = None,
+        mask: Tensor | None = None,
+        reduction: Reduction = "mean",
         last_of_step: bool = True,
-        **conditioning: Any,
+        **conditioning: object,
     ) -> Tensor:
         """The loss of `model(noisy, timesteps, **conditioning)` on a batch of clean `images`.
 
         `noise` and `quantiles` (uniform numbers that pick the noise levels) replace the draws from `generator`.
-        `last_of_step=False` holds adaptive statistics back while gradients accumulate.
+        `mask` and `reduction` are as for a callback. `last_of_step=False` holds adaptive statistics back while
+        gradients accumulate.
         """
-        scheduler = self.scheduler
+        training = training_noise(self.scheduler)
+        drawn = self.noise_sampler.distribution(training.schedule)
+        t, noise = self._draws(images, generator, quantiles, noise)
+        with torch.no_grad():
+            timesteps = training.timesteps(drawn, t.clamp(0, 1))
+            log_snr = training.model.log_snr(timesteps)
+        noisy = training.model.add_noise(images, noise, timesteps)
+        output = without_variance(call_model(model, noisy, timesteps.to(images.device), **conditioning), noisy)
+        errors = mean_squared_errors(output, training.model.prediction.target(images, noise, log_snr), mask)
+        losses = errors * loss_weights(self.callbacks, log_snr, training.model.prediction, drawn).to(errors)
+        if self.curve is not None:
+            losses = self._with_schedule_gradient(self.curve, images, t, log_snr, errors.detach(), losses)
+        elif self.training and isinstance(drawn, Reweighted):
+            uncorrected = losses.detach() / drawn.importance(log_snr).to(losses)
+            self.noise_sampler.observe(drawn.bin_of(log_snr), uncorrected, last_of_step)
+        return reduced(losses + self._end_terms(images, training.schedule), reduction)
+
+    def _draws(
+        self, images: Tensor, generator: torch.Generator | None, quantiles: Tensor | None, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Times and noise. A learned schedule's times overshoot [0, 1], so that some land on its ends."""
         if quantiles is None:
             quantiles = self.noise_sampler.quantiles(len(images), generator)
         if noise is None:
             source = generator.device if generator else images.device
             noise = torch.randn(images.shape, generator=generator, device=source).to(images)
-        quantiles = as_float64(quantiles.to(images.device, non_blocking=True) if images.is_cuda else quantiles)
-        drawn = self.noise_sampler.distribution(scheduler.schedule)
-        with torch.no_grad():
-            t = quantiles if self.curve is None else (quantiles - END_SHARE) / (1 - 2 * END_SHARE)
-            timesteps = scheduler.timesteps_for(drawn, t.clamp(0, 1))
-            log_snr = scheduler.log_snr(timesteps)
-        noisy = scheduler.add_noise(images, noise, timesteps)
-        output = call_model(model, noisy, timesteps.to(images.device), **conditioning)
-        errors = mean_squared_errors(
-            without_variance(output, noisy), scheduler.prediction.target(images, noise, log_snr)
-        )
+        t = as_float64(to_device(quantiles, images.device) if images.is_cuda else quantiles)
+        return t if self.curve is None else (t - END_SHARE) / (1 - 2 * END_SHARE), noise
 
-        weights = self._weights(log_snr, drawn.base if isinstance(drawn, Reweighted) else drawn)
-        if self.curve is not None:
-            weights = weights * ((t > 0) & (t < 1)) / (1 - 2 * END_SHARE)
-        losses = errors * weights.to(errors)
-        if not isinstance(drawn, Reweighted):
-            return losses.mean() + self._end_terms(images)
-
-        if self.training:
-            self.noise_sampler.observe(drawn.bin_of(log_snr), losses.detach(), last_of_step)
-        # Built afresh for a learned curve: `drawn` has cached its knots without their gradient.
-        importance = (drawn if self.curve is None else self.curve.schedule()).importance(log_snr)
-        losses = losses * importance.detach().to(losses)
-        loss = losses.mean() + self._end_terms(images)
-        if self.curve is not None:
-            surrogate = self._schedule_surrogate(images, t, log_snr, errors.detach(), losses.detach(), importance)
-            loss = loss + (surrogate - surrogate.detach()).to(loss)
-        return loss
-
-    def _weights(self, log_snr: Tensor, schedule: Schedule) -> Tensor:
-        """The factor on each squared error, if `schedule` had drawn the levels."""
-        factors = (callback.factor(log_snr, self.scheduler.prediction) for callback in self.callbacks)
-        weights = math.prod(factors, start=torch.ones_like(log_snr))
-        if any(callback.uniform_in_log_snr for callback in self.callbacks):
-            weights = weights / schedule.density(log_snr).nan_to_num(nan=1.0).masked_fill(log_snr.isinf(), 1.0)
-        return weights
-
-    def _end_terms(self, images: Tensor) -> Tensor | float:
+    @torch.no_grad()
+    def _end_terms(self, images: Tensor, schedule: Schedule) -> Tensor | float:
         if not any(isinstance(callback, VariationalBoundCallback) for callback in self.callbacks):
             return 0.0
-        with torch.no_grad():
-            ends = self.curve.ends() if self.curve is not None else as_float64(finite_range(self.scheduler.schedule))
-            return self._bound_at_ends(images, *ends).to(images.device, torch.float32)
+        ends = self.curve.ends() if self.curve is not None else as_float64(finite_range(schedule))
+        return end_terms(images, *ends).to(images.device, torch.float32)
 
-    @staticmethod
-    def _bound_at_ends(images: Tensor, noisy: Tensor, clean: Tensor) -> Tensor:
-        return prior_term(as_float64(images.detach().float().square().mean()), noisy) + reconstruction_term(clean)
-
-    def _schedule_surrogate(
-        self, images: Tensor, t: Tensor, log_snr: Tensor, errors: Tensor, losses: Tensor, importance: Tensor
+    def _with_schedule_gradient(
+        self, curve: LearnedCurve, images: Tensor, t: Tensor, log_snr: Tensor, errors: Tensor, losses: Tensor
     ) -> Tensor:
-        """A quantity whose gradient trains the schedule, without back-propagating through the model.
+        """The losses of the draws between the ends, with a gradient for the schedule that does not cross the model.
 
         The ends follow the bound: moving one adds or removes the integrand there, which the draws on that end measure.
         The interior leaves the mean loss alone and follows E[L²], whose gradient is E[L² ∇ ln(importance)].
         """
-        assert self.curve is not None
-        noisy, clean = self.curve.ends()
-        integrand = as_float64(errors) * VariationalBoundCallback().factor(log_snr, self.scheduler.prediction)
-        moved = (integrand * ((t <= 0) * clean - (t >= 1) * noisy)).mean() / END_SHARE
-        variance = (as_float64(losses).square() * importance.log()).mean()
-        return moved + self._bound_at_ends(images, noisy, clean) + variance
+        losses = losses * (((t > 0) & (t < 1)) / (1 - 2 * END_SHARE)).to(losses)
+        noisy, clean = curve.ends()
+        prediction = training_noise(self.scheduler).model.prediction
+        integrand = as_float64(errors) * VariationalBoundCallback().factor(log_snr, prediction)
+        moved = integrand * ((t <= 0) * clean - (t >= 1) * noisy) / END_SHARE
+        # The curve is built afresh: the one that drew the levels has cached its knots without their gradient.
+        variance = as_float64(losses.detach()).square() * curve.schedule().importance(log_snr).log()
+        surrogate = moved + end_terms(images, noisy, clean) + variance
+        return losses + (surrogate - surrogate.detach()).to(losses)

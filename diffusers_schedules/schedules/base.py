@@ -24,6 +24,11 @@ def as_float64(values: object) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64)
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Only a copy to CUDA is safe without waiting for it: others may be read, or their source freed, too soon."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 def locate(x: Tensor, knots: Tensor) -> Tensor:
     """The interval of ascending `knots` that holds each x; the outer ones extend for ever."""
     return torch.bucketize(x.detach().contiguous(), knots[1:-1].detach().contiguous(), right=True)
@@ -155,7 +160,7 @@ class BetaTable(Schedule):
     def _table(self, device: torch.device) -> Tensor:
         if device not in self._tables:
             with torch.inference_mode(False):
-                self._tables[device] = self._tables[torch.device("cpu")].to(device, non_blocking=True)
+                self._tables[device] = to_device(self._tables[torch.device("cpu")], device)
         return self._tables[device]
 
     def curve(self, t: Tensor) -> Tensor:

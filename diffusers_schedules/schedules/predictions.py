@@ -1,8 +1,7 @@
 """What the network is fed and what it outputs. Both are linear in x₀ and ε, so every conversion is a 2×2 solve."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +10,16 @@ from diffusers_schedules.checks import check_choice, check_number
 from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.schedules.processes import PROCESSES, mix, per_sample, unit_alpha_sigma
 
-PREDICTION_TYPES = ("epsilon", "sample", "v_prediction", "flow_prediction", "edm", "negated_edm", "score")
-
-
-def call_model(model: Callable[..., Any], sample: Tensor, timesteps: Tensor, **conditioning: Any) -> Tensor:
-    """The tensor that a diffusers model, or a plain function, returns."""
-    output = model(sample, timesteps, **conditioning)
-    return output if isinstance(output, Tensor) else output[0]
+PREDICTION_TYPES = (
+    "epsilon",
+    "sample",
+    "v_prediction",
+    "flow_prediction",
+    "negated_flow",
+    "edm",
+    "negated_edm",
+    "score",
+)
 
 
 def without_variance(output: Tensor, sample: Tensor) -> Tensor:
@@ -50,17 +52,18 @@ class Prediction:
     """A prediction type on a process.
 
     `sample` always means the network's input. For variance-exploding models that is x/√(σ² + σ_data²), except that
-    NCSN++ ("score") networks take x itself.
+    NCSN++ ("score") networks take x itself. With `unscaled`, for pipelines that scale it themselves, it is x₀ + σ·ε.
     """
 
     prediction_type: str = "epsilon"
     process: str = "vp"
     sigma_data: float = 0.5
+    unscaled: bool = False
 
     def __post_init__(self) -> None:
         check_choice("`prediction_type`", self.prediction_type, PREDICTION_TYPES)
         check_choice("`process`", self.process, PROCESSES)
-        check_number("sigma_data", self.sigma_data, above=0)
+        check_number("sigma_data", self.sigma_data, 1e-9, 1e9)
 
     @property
     def predicts_noise_only(self) -> bool:
@@ -68,6 +71,8 @@ class Prediction:
         return self.prediction_type in ("epsilon", "score")
 
     def _input(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        if self.unscaled:
+            return PROCESSES["ve"].rescale(alpha, sigma)
         if self.process == "ve" and self.prediction_type != "score":
             deviation = torch.hypot(sigma, self.sigma_data * alpha)
             return alpha / deviation, sigma / deviation
@@ -84,6 +89,8 @@ class Prediction:
                 return -sigma, alpha
             case "flow_prediction":
                 return -one, one
+            case "negated_flow":
+                return one, -one
             case "score":
                 return 0 * one, -1 / PROCESSES[self.process].rescale(alpha, sigma)[1]
         deviation = torch.hypot(sigma, self.sigma_data * alpha) * (1 if self.prediction_type == "edm" else -1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from diffusers_schedules import plugins
 from diffusers_schedules.schedules.base import Schedule
@@ -16,10 +15,11 @@ def build_schedule(spec: plugins.Spec) -> Schedule:
     return schedule
 
 
-def spec_of(schedule: Any) -> dict[str, Any]:
+def spec_of(schedule: Schedule) -> dict[str, object]:
     """Every field is written out, so a stored curve does not move when a default does."""
-    spec: dict[str, Any] = {"name": plugins.name_of("schedule", type(schedule))}
-    for field in dataclasses.fields(schedule) if dataclasses.is_dataclass(schedule) else ():
-        value = getattr(schedule, field.name)
-        spec[field.name] = spec_of(value) if isinstance(value, Schedule) else value
+    spec: dict[str, object] = {"name": plugins.name_of("schedule", type(schedule))}
+    names: list[str] = [f.name for f in dataclasses.fields(schedule)] if dataclasses.is_dataclass(schedule) else []
+    for name in names:
+        value = getattr(schedule, name)
+        spec[name] = spec_of(value) if isinstance(value, Schedule) else value
     return spec

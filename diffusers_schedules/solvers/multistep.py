@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from diffusers_schedules.checks import check_count, check_number
+from diffusers_schedules.checks import check_choice, check_count, check_number
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.solvers.plan import NOISE, Level, Solver, Step
 from diffusers_schedules.solvers.single_step import first_order_step
@@ -34,6 +34,7 @@ class Adams(Solver):
 
     def __post_init__(self) -> None:
         check_count("order", self.order, 1, 4)
+        check_choice("`corrector`", self.corrector, (True, False, None))
         check_number("pivot", self.pivot, above=0)
         check_number("power", self.power, above=0)
 

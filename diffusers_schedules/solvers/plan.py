@@ -1,15 +1,18 @@
-"""A sampling run as a table of coefficients, and the one pure function that carries a row out."""
+"""A sampling run, worked out in advance as a table of coefficients."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from diffusers_schedules.schedules.base import to_device
 from diffusers_schedules.schedules.predictions import Prediction
+from diffusers_schedules.solvers.clipping import Clip
 
 
 class Level(NamedTuple):
@@ -35,7 +38,6 @@ class Step(NamedTuple):
 
 
 DENOISED, NOISE = (1.0, 0.0), (0.0, 1.0)
-NOISE_COLUMN = 4
 
 
 @dataclass(frozen=True)
@@ -53,58 +55,118 @@ class Solver(ABC):
         """One step for each of `levels` but the last, starting with no history."""
 
 
-def levels_of(log_snr: Tensor, prediction: Prediction) -> list[Level]:
-    a, b = prediction.input_scales(log_snr)
-    return [Level(*row) for row in zip(log_snr.tolist(), a.masked_fill(log_snr == math.inf, 1).tolist(), b.tolist())]
+Factor = float | Tensor
 
 
-def coefficient_table(steps: Sequence[Step], log_snr: Tensor, prediction: Prediction) -> Tensor:
-    """Rewrite steps in terms of the raw model output, in float64, so that x̂₀ is never formed from huge terms.
+class Row(NamedTuple):
+    """A `Step` in terms of the raw model output, so that x̂₀ is never formed from huge terms.
 
-    A row holds the factors on (output, sample) that make the history entry, then those on (sample, output, noise,
-    history…) that make the next sample. Entries are scaled so that the first is 1, which saves a pass over memory.
+    x̂₀ = `x0_sample`·sample + `x0_output`·output. With clipping, the clipped x̂₀ stands for the output from here on.
+    history entry = `entry_sample`·sample + `entry_output`·output.
+    next sample = `sample`·sample + `output`·output + Σ `history[j]`·(entry j) + `noise`·(fresh noise).
+    `widest_noise` is the forward kernel's deviation, the upper end of DDPM's range of variances.
     """
+
+    x0_sample: Factor
+    x0_output: Factor
+    entry_sample: Factor
+    entry_output: Factor
+    sample: Factor
+    output: Factor
+    noise: Factor
+    widest_noise: Factor
+    history: Sequence[Factor]
+
+
+class Correction(Protocol):
+    """What a tuned sampler adds to the steps of its table."""
+
+    def __call__(
+        self, plan: "Plan", index: int, memory: tuple[Tensor, ...], denoised: Tensor, sample: Tensor, stepped: Tensor
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        """The new memory, and what takes the place of the table's result `stepped`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`solver` over `log_snr`, the level of each call and then the final one, from call `first` on.
+
+    `timesteps` is what the network is told at each call. `variance_type` is DDPM's.
+    """
+
+    solver: Solver
+    prediction: Prediction
+    log_snr: Tensor
+    timesteps: Tensor
+    device: torch.device
+    clip: Clip | None = None
+    variance_type: str = "fixed_small"
+    correction: Correction | None = None
+    first: int = 0
+
+    levels: Sequence[Level] = field(init=False, repr=False)
+    rows: Sequence[Row] = field(init=False, repr=False)
+    table: Tensor = field(init=False, repr=False)
+    stochastic: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        a, b = self.prediction.input_scales(self.log_snr)
+        signal = a.masked_fill(self.log_snr == math.inf, 1)
+        vars(self)["levels"] = list(map(Level, self.log_snr.tolist(), signal.tolist(), b.tolist()))
+        rows = _rows(self)
+        with torch.inference_mode(False):
+            table = torch.tensor([(*row[:-1], *row.history) for row in rows], dtype=torch.float32)
+            vars(self).update(rows=rows, table=to_device(table, self.device), stochastic=any(r.noise for r in rows))
+
+    def row(self, index: int) -> Row:
+        """Floats are fastest in eager mode, but `torch.compile` would bake them into its graph."""
+        if not torch.compiler.is_compiling():
+            return self.rows[index - self.first]
+        factors, named = self.table[index - self.first].unbind(), len(Row._fields) - 1
+        return Row(*factors[:named], factors[named:])  # type: ignore[call-arg, arg-type]
+
+    @property
+    def ends_clean(self) -> bool:
+        return self.levels[-1].log_snr == math.inf
+
+    @property
+    def calls(self) -> int:
+        return self.first + len(self.rows)
+
+
+@lru_cache(64)
+def starting_at(plan: Plan, first: int) -> Plan:
+    """The same levels, with no history at call `first`."""
+    return plan if first == plan.first else replace(plan, first=first)
+
+
+def _rows(plan: Plan) -> list[Row]:
+    log_snr, levels, prediction = plan.log_snr[plan.first :], plan.levels[plan.first :], plan.prediction
+    scales, steps = prediction.scales(log_snr), plan.solver.steps(levels, prediction)
+    seen = replace(prediction, prediction_type="sample").scales(log_snr) if plan.clip else scales
+    conversions = torch.stack([*scales.x0(), *seen.x0(), *seen.noise()], dim=1).tolist()
     depth = max(len(step.history) for step in steps)
-    rows = [[*s.remember, s.sample, s.denoised, s.noise, *s.history, *[0.0] * (depth - len(s.history))] for s in steps]
-    table = torch.tensor(rows, dtype=torch.float64)
-    scales = prediction.scales(log_snr[: len(steps)])
-    x0 = torch.stack(scales.x0())
-    on_sample, on_output = table[:, 0] * x0 + table[:, 1] * torch.stack(scales.noise())
-    size = torch.where(on_output.abs() > 1e-12, on_output, 1.0)
-    table[:, 0], table[:, 1] = on_output / size, on_sample / size
-    table[:, 2] += table[:, 3] * x0[0]
-    table[:, 3] *= x0[1]
-    for age in range(min(depth, len(steps))):
-        table[age:, NOISE_COLUMN + 1 + age] *= size[: len(steps) - age]
-    return table
-
-
-def _add_scaled(total: Tensor, term: Tensor, factor: float | Tensor) -> None:
-    if isinstance(factor, Tensor):
-        total.addcmul_(term, factor)
-    elif factor:
-        total.add_(term, alpha=factor)
-
-
-def advance(
-    row: Sequence[float] | Tensor, history: tuple[Tensor, ...], sample: Tensor, output: Tensor, noise: Tensor | None
-) -> tuple[tuple[Tensor, ...], Tensor]:
-    """(history, sample, model output) → (history, next sample). No argument is modified or kept.
-
-    `row` is floats in eager mode, where that is fastest, and a tensor under `torch.compile`, where floats would be
-    baked into the graph.
-    """
-    on_output, on_sample, keep, direct, deviation, *weights = row
-    if isinstance(on_output, Tensor) or on_output != 1:
-        entry = on_output * output + on_sample * sample
-    else:
-        entry = torch.add(output, sample, alpha=float(on_sample))
-    # Padding keeps the state's structure the same at every step; the padded entries have weight 0.
-    entries = (entry, *history) if history else (entry,) * len(weights)
-    result = sample * keep
-    _add_scaled(result, output, direct)
-    for term, weight in zip(entries, weights):
-        _add_scaled(result, term, weight)
-    if noise is not None:
-        _add_scaled(result, noise, deviation)
-    return entries[:-1], result
+    # Entries are scaled so that their factor on the output is 1, which saves a pass over memory.
+    sizes, rows = [0.0] * depth, []
+    for step, now, then, conversion in zip(steps, levels, levels[1:], conversions):
+        *raw_x0, x0_sample, x0_output, noise_sample, noise_output = conversion
+        entry_sample = step.remember[0] * x0_sample + step.remember[1] * noise_sample
+        entry_output = step.remember[0] * x0_output + step.remember[1] * noise_output
+        size = entry_output if abs(entry_output) > 1e-12 else 1.0
+        sizes = [size, *sizes[:-1]]
+        widest = now.b * math.sqrt(-math.expm1(now.log_snr - then.log_snr)) if step.noise else 0.0
+        weights = [*step.history, *[0.0] * (depth - len(step.history))]
+        rows.append(
+            Row(
+                x0_sample=raw_x0[0],
+                x0_output=raw_x0[1],
+                entry_sample=entry_sample / size,
+                entry_output=entry_output / size,
+                sample=step.sample + step.denoised * x0_sample,
+                output=step.denoised * x0_output,
+                noise=widest if plan.variance_type.startswith("fixed_large") else step.noise,
+                widest_noise=widest,
+                history=[weight * size for weight, size in zip(weights, sizes)],
+            )
+        )
+    return rows

@@ -11,6 +11,9 @@ from diffusers_schedules.checks import check_number
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.solvers.plan import DENOISED, Level, Solver, Step
 
+# The factor by which σ may fall, from above 1, in a step that Heun's method corrects.
+LONGEST_CORRECTED = 5
+
 
 def first_order_step(now: Level, then: Level, eta: float = 0.0) -> Step:
     """Hold x̂₀ fixed, and replace the share `eta` of what the posterior allows with fresh noise."""
@@ -61,7 +64,11 @@ def straight_line(level: Level, bend: float) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Heun(Solver):
-    """Heun's method (Karras 2022): two model calls a step, except on the way to the clean end."""
+    """Heun's method (Karras 2022): two model calls a step, except on the way to the clean end.
+
+    The second call is not used in a run of up to three steps, nor after a long leap from high noise: there it is far
+    from the true path, and its error is multiplied by the whole leap.
+    """
 
     calls_per_step = 2
 
@@ -71,13 +78,14 @@ class Heun(Solver):
 
     def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
         bend = float(prediction.process == "flow" or levels[0].a == 0)
-        steps, last_time = [], None
+        steps, last_time, short = [], None, len(levels) <= 6
         for now, then in pairwise(levels):
             (scale, time), (next_scale, next_time) = straight_line(now, bend), straight_line(then, bend)
             if now != then:
                 steps.append(Step((-bend, 1.0), next_scale / scale, [next_scale * (next_time - time)]))
             else:
-                half = 0.0 if last_time is None else scale * (time - last_time) / 2
+                half = 0.0 if last_time is None or short else scale * (time - last_time) / 2
+                half *= last_time is None or last_time < max(1, LONGEST_CORRECTED * time)
                 steps.append(Step((-bend, 1.0), 1.0, [half, -half]))
             last_time = time
         return steps

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.solvers.error_control import root_mean_square
-from diffusers_schedules.solvers.refiner import blurred
+from diffusers_schedules.tuning.refiner import blurred
 
 
 def rmse(samples: Tensor, reference: Tensor) -> float:

@@ -1,22 +1,21 @@
 """Least squares for a sampler's gains, one step at a time, each step fed the fitted sampler's own states."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffusers_schedules.interop.custom_grids import to_clean_end
-from diffusers_schedules.interop.fitted import FittedRun, refined_steps
-from diffusers_schedules.interop.scheduler import LogSNRScheduler
-from diffusers_schedules.schedules.base import as_float64
-from diffusers_schedules.solvers.refiner import Refiner
-from diffusers_schedules.solvers.spectrum import Spectrum
-from diffusers_schedules.tuning.driver import Driver
+from diffusers_schedules.solvers import stepping
+from diffusers_schedules.solvers.denoiser import Denoiser
+from diffusers_schedules.solvers.plan import Plan
 from diffusers_schedules.tuning.errors import rmse
 from diffusers_schedules.tuning.reference import Reference
 from diffusers_schedules.tuning.refine import can_refine, train_refiner
+from diffusers_schedules.tuning.sampler import Fit, refined_steps, refiner_views
+from diffusers_schedules.tuning.spectrum import Spectrum
 
 RIDGE = 1e-6
 
@@ -30,10 +29,8 @@ def _understatement(calls: int) -> float:
     return min(0.175, 2.8 / calls**2)
 
 
-class Fit(NamedTuple):
-    log_snr: list[float]
-    gains: list[Tensor]
-    refiners: list[Refiner]
+class Trial(NamedTuple):
+    fit: Fit
     error: float
 
 
@@ -49,36 +46,19 @@ def _least_squares(spectrum: Spectrum, terms: list[Tensor], target: Tensor) -> T
     return gains
 
 
-class _FittingRun(FittedRun):
-    """Fits each part of a step to `target` just before it is used."""
-
-    target: Tensor
-    refining: list[int]
-
-    def combination(self, index: int, terms: list[Tensor], plain: Tensor) -> Tensor:
-        self.gains.append(_least_squares(self.spectrum, terms, self.spectrum.forward(self.target - plain)))
-        return super().combination(index, terms, plain)
-
-    def refines(self, index: int) -> bool:
-        return index in self.refining
-
-    def refinement(self, index: int, views: Tensor, linear: Tensor) -> Tensor:
-        self.refiners[index] = train_refiner(views, self.target - linear)
-        return torch.cat([self.refiners[index](part) for part in views.split(1)])
-
-
 @dataclass
 class Fitter:
-    """Fits corrections to first-order steps, so that they follow `reference`."""
+    """Fits corrections to the steps that `first_order` plans for some levels, so that they follow `reference`."""
 
-    driver: Driver
-    scheduler: LogSNRScheduler
+    denoiser: Denoiser
+    first_order: Callable[[list[float]], Plan]
     reference: Reference
+    batch_size: int
     mean: Tensor | None
 
     def __len__(self) -> int:
         """The number of trajectories."""
-        return len(self.reference.results) // self.reference.batch_rows * self.driver.batch_size
+        return len(self.reference.results) // self.reference.batch_rows * self.batch_size
 
     @property
     def noisiest(self) -> float:
@@ -93,21 +73,27 @@ class Fitter:
         return log_snr[0] <= self.noisiest + 1e-3
 
     def on_first(self, count: int) -> "Fitter":
-        batches = math.ceil(count / self.driver.batch_size)
+        batches = math.ceil(count / self.batch_size)
         return replace(self, reference=self.reference.first(batches * self.reference.batch_rows))
 
-    def fit(self, log_snr: list[float], refine: bool = False) -> Fit:
-        reference, calls = self.reference, len(log_snr)
+    def fit(self, log_snr: list[float], refine: bool = False) -> Trial:
+        reference, calls, plan = self.reference, len(log_snr), self.first_order(log_snr)
         sample, output = reference.samples[0], reference.outputs[0]
-        run = _FittingRun.first_order(self.scheduler.plan_levels(to_clean_end(as_float64(log_snr))))
-        run.fit_with(sample.shape[1:], self.mean, [], {})
-        run.refining = refined_steps(calls) if refine and can_refine(sample, calls) else []
-        for index, (timestep, next_log_snr) in enumerate(
-            zip(self.scheduler.timesteps.tolist(), run.log_snr[1:].tolist())
-        ):
+        fit = Fit(sample.shape[1:], log_snr, [], self.mean, [], {})
+        spectrum = Spectrum.of(fit.shape, sample.device)
+        seen = spectrum.padded(self.mean), spectrum.forward(sample)
+        refining = refined_steps(calls) if refine and can_refine(sample, calls) else []
+        for index, then in enumerate(plan.levels[1:]):
             if index or not self.starts_at_the_top(log_snr):
-                batches = enumerate(sample.split(reference.batch_rows))
-                output = torch.cat([self.driver.output_at(batch, part, timestep) for batch, part in batches])
-            run.target = reference.at(max(next_log_snr - _understatement(calls), self.noisiest))
-            sample = run.step(index, output, sample, None)
-        return Fit(log_snr, run.gains, list(run.refiners.values()), rmse(sample, reference.results))
+                output = self.denoiser(sample, plan.log_snr[index]).output
+            target = reference.at(max(then.log_snr - _understatement(calls), self.noisiest))
+            denoised = stepping.denoised(plan, index, output, sample)
+            _, stepped = stepping.step(plan, stepping.State(index), output, sample)
+            terms = [*seen, spectrum.forward(denoised)]
+            fit.gains.append(_least_squares(spectrum, terms, spectrum.forward(target - stepped)))
+            if index in refining:
+                change, trend = spectrum.combine(fit.gains[-1], terms), spectrum.inverse(terms[-1] - terms[-2])
+                views = refiner_views(plan.levels[index].a, sample, denoised, change, trend)
+                fit.refiners[index] = train_refiner(views, target - stepped - change)
+            seen, sample = fit(plan, index, seen, denoised, sample, stepped)  # type: ignore[assignment]
+        return Trial(fit, rmse(sample, reference.results))

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from diffusers_schedules.solvers.refiner import CONTEXT, Refiner, layer_shapes
 from diffusers_schedules.tuning.errors import visible_error
+from diffusers_schedules.tuning.refiner import CONTEXT, Refiner, layer_shapes
 
 # These two keep the largest tuned scheduler under 1 MB.
 MAX_CHANNELS = 16

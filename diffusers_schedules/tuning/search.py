@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffusers_schedules.interop.scheduler import LogSNRScheduler
-from diffusers_schedules.solvers.grids import KarrasGrid
-from diffusers_schedules.tuning.fit import Fit, Fitter
+from diffusers_schedules.solvers.grids import AutoGrid, KarrasGrid, Span
+from diffusers_schedules.tuning.fit import Fitter
+from diffusers_schedules.tuning.sampler import Fit
 
 SEARCH_SAMPLES = 32
 # These three are in log-SNR.
@@ -23,18 +23,16 @@ def _directions(count: int) -> Iterator[np.ndarray]:
     yield from np.eye(count) / (1 + (count > 2))
 
 
-def starting_grids(untuned: LogSNRScheduler, teacher: LogSNRScheduler, shape_can_change: bool) -> list[list[float]]:
-    """The levels that `untuned` last ran on; before them, if its first call is nearly blind, a grid from lower down.
+def starting_grids(levels: list[float], span: Span, shape_can_change: bool) -> list[list[float]]:
+    """The untuned `levels`; before them, if their first call is nearly blind, a grid from lower down.
 
     The first call always gets the raw noise, but may be told of less noise, and then shows far more of the image. That
     is not done where the user chooses the size, since an exact fallback for other sizes needs a true first call.
     """
-    levels = untuned.log_snr(untuned.timesteps).tolist()
-    span = teacher.span()
     blind = levels[0] < NEARLY_BLIND + span.shift - 1
-    if shape_can_change or not blind or untuned.init_noise_sigma != 1:
+    if shape_can_change or not blind:
         return [levels]
-    cleanest = teacher.grid.levels(len(levels) + 1, span)[-1].item()
+    cleanest = AutoGrid().levels(len(levels) + 1, span)[-1].item()
     first = NEARLY_BLIND + span.shift - max(0, len(levels) - 5) ** 0.5 / 2
     return [
         KarrasGrid().levels(len(levels), span._replace(noisy=max(first, levels[0]), clean=cleanest)).tolist(),
@@ -51,13 +49,13 @@ def search_grid(fitter: Fitter, starts: list[list[float]], allowance: float) -> 
     calls = len(starts[0]) - fitter.starts_at_the_top(starts[0])
     trials = int((allowance / max(1, calls) - len(fitter)) // len(few)) - len(starts)
     if trials < 0:
-        return [fitter.fit(starts[0])]
+        return [fitter.fit(starts[0]).fit]
     best = min((few.fit(start) for start in starts), key=lambda fit: fit.error)
-    pinned = int(fitter.starts_at_the_top(best.log_snr))
+    pinned = int(fitter.starts_at_the_top(best.fit.log_snr))
 
     def improves(change: np.ndarray) -> bool:
         nonlocal best, trials
-        trial = best.log_snr + np.pad(change, (pinned, 0))
+        trial = best.fit.log_snr + np.pad(change, (pinned, 0))
         in_range = fitter.noisiest <= trial[0] and trial[-1] <= fitter.cleanest
         if not (trials and in_range and (np.diff(trial) >= SMALLEST_GAP).all()):
             return False
@@ -67,9 +65,9 @@ def search_grid(fitter: Fitter, starts: list[list[float]], allowance: float) -> 
         return better
 
     for move in MOVES:
-        for direction in list(_directions(len(best.log_snr) - pinned))[: max(3, trials // 4)]:
+        for direction in list(_directions(len(best.fit.log_snr) - pinned))[: max(3, trials // 4)]:
             change = next((sign * move * direction for sign in (1, -1) if improves(sign * move * direction)), None)
             while change is not None and improves(change):
                 pass
-    final = fitter.fit(best.log_snr, refine=True)
-    return [final, best] if final.refiners else [final]
+    final = fitter.fit(best.fit.log_snr, refine=True).fit
+    return [final, best.fit] if final.refiners else [final]

@@ -85,13 +85,10 @@ def test_flow_keys_of_dpm_solver_are_imported():
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        (diffusers.LCMScheduler(), "LCM"),
-        (diffusers.TCDScheduler(), "TCD"),
         (diffusers.VQDiffusionScheduler(10), "VQDiffusion"),
         (diffusers.AmusedScheduler(3), "Amused"),
-        (diffusers.CogVideoXDDIMScheduler(), "CogVideoX"),
         (diffusers.CMStochasticIterativeScheduler(), "CMStochastic"),
-        (diffusers.FlowMatchEulerDiscreteScheduler(invert_sigmas=True), "invert_sigmas"),
+        (diffusers.SCMScheduler(), "SCM"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -40,13 +40,16 @@ def test_pipeline_solves_the_ode(name, dtype, tolerance):
     "name", ["stable_diffusion", "controlnet", "sd-img2img", "sd-inpaint", "dit", "flux", "flux-img2img"]
 )
 def test_first_order_gives_the_images_of_the_stock_scheduler(name):
-    pipe, arguments = swapped(name, solver="euler", grid="schedule")
-    if "flux" in name:
-        stock = pipe.scheduler.to_diffusers(diffusers.FlowMatchEulerDiscreteScheduler)
-    else:
-        stock = pipe.scheduler.to_diffusers(diffusers.DDIMScheduler, timestep_spacing="trailing")
-        # Ten steps over timesteps -1 to 999 are diffusers' "trailing" ones.
-        pipe.scheduler.grid = type("Trailing", (), {"levels": lambda *_: ours.log_snr(torch.arange(999, 0, -100))})()
+    pipe, arguments = tiny.PIPELINES[name]()
+    stock = pipe.scheduler
+    if "flux" not in name:
+        stock = diffusers.DDIMScheduler.from_config(
+            stock.config, timestep_spacing="trailing", clip_sample=False, set_alpha_to_one=True
+        )
+    pipe.scheduler = ds.LogSNRScheduler.from_config(stock.config, solver="euler")
+    if "flux" not in name:
+        plan_steps = pipe.scheduler.set_timesteps
+        pipe.scheduler.set_timesteps = lambda *_, **__: plan_steps(timesteps=range(999, 0, -100))
     ours, images = pipe.scheduler, []
     for pipe.scheduler in (ours, stock):
         generator = torch.Generator().manual_seed(0)

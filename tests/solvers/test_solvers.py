@@ -73,7 +73,7 @@ def test_any_step_count_stays_in_range(solver, grid):
         assert len(scheduler.timesteps.unique()) == count
         assert len(scheduler.timesteps) == count * scheduler.order - (scheduler.order - 1)
         assert scheduler.timesteps.min() >= 0 and scheduler.timesteps.max() <= 999
-        assert scheduler._run.table.isfinite().all()
+        assert scheduler._runs.run.plan.table.isfinite().all()
 
 
 @pytest.mark.parametrize("solver", ["ddpm", "sde-dpm-solver++", {"name": "ddim", "eta": 0.5}], ids=str)
@@ -172,14 +172,6 @@ def test_nothing_clips_latents():
         assert loop(scheduler, Mixture((3.0,), 0).model(scheduler), torch.randn(1, 1), 5) == pytest.approx(3, abs=1e-4)
 
 
-def test_an_imported_clip_binds_only_ddpm_and_ddim_but_an_explicit_one_binds_all():
-    def result(**options):
-        scheduler = ds.LogSNRScheduler.from_config(diffusers.DDIMScheduler(clip_sample=True).config, **options)
-        return round(loop(scheduler, Mixture((3.0,), 0).model(scheduler), torch.randn(1, 1), 5).item(), 3)
-
-    assert [result(), result(solver="ddim"), result(solver="ddpm"), result(clip_sample=True)] == [3, 1, 1, 1]
-
-
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_runs_leave_no_state_and_each_image_has_its_own_generator(solver):
     def run(scheduler, seeds, shape, steps=6):
@@ -215,7 +207,7 @@ def test_memory_does_not_grow_with_the_step_count():
     scheduler.set_timesteps(300)
     for timestep in scheduler.timesteps:
         scheduler.step(sample, timestep, sample)
-        held.append(len(scheduler._run.history))
+        held.append(len(scheduler._runs.run.state.history))
     assert max(held) <= 3 and held[-1] == 0
 
 

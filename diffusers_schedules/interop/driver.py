@@ -4,14 +4,20 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffusers_schedules.interop.scheduler import LogSNRScheduler, Numbers
+from diffusers_schedules.interop.planning import Planned
+from diffusers_schedules.interop.request import Request
+from diffusers_schedules.interop.run import Run
+from diffusers_schedules.interop.scheduler import CPU, LogSNRScheduler
+from diffusers_schedules.interop.step_output import StepOutput
 from diffusers_schedules.interop.tuned import request_of
+from diffusers_schedules.solvers.denoiser import Estimate
 
 DENOISERS = ("unet", "transformer")
 CONDITIONS = ("prompt", "prompt_embeds", "class_labels")
@@ -28,22 +34,17 @@ class _Spy(LogSNRScheduler):
     """Hands the pipeline chosen timesteps, and each (model output, sample) to a function that gives the next sample."""
 
     on_step: OnStep
-    on_request: Callable[..., Tensor]
+    on_request: Callable[[Request], Tensor]
 
-    def set_timesteps(
-        self,
-        num_inference_steps: int | None = None,
-        device: torch.device | str | None = None,
-        timesteps: Numbers | None = None,
-        sigmas: Numbers | None = None,
-        mu: float | None = None,
-    ) -> None:
-        self.timesteps = self.on_request(num_inference_steps, sigmas, mu).to(device)
+    def start(self, request: Request, planned: Planned) -> Run:
+        run = super().start(request, planned)
+        run.shown = self.on_request(request).to(request.device)
+        return run
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         raise ValueError("`tune` needs a pipeline that starts from pure noise; tune the text-to-image pipeline.")
 
-    def step(
+    def step(  # type: ignore[override]
         self,
         model_output: Tensor,
         timestep: Any,
@@ -52,7 +53,7 @@ class _Spy(LogSNRScheduler):
         generator: Any = None,
         return_dict: bool = True,
     ) -> Any:
-        return self._output(self.on_step(model_output, sample).to(sample), return_dict)
+        return StepOutput(self.on_step(model_output, sample).to(sample), lambda: sample)
 
 
 class Driver:
@@ -136,10 +137,12 @@ class Driver:
         samples: list[Tensor] = []
         outputs: list[Tensor] = []
 
-        def on_request(count: int | None, sigmas: Numbers | None, mu: float | None) -> Tensor:
-            self.request = request_of(sigmas, mu)
-            scheduler.set_timesteps(steps, sigmas=None if own_grid else sigmas, mu=mu)
-            return scheduler.timesteps
+        def on_request(request: Request) -> Tensor:
+            self.request = request_of(request)
+            request = replace(
+                request, device=CPU, num_inference_steps=steps, sigmas=None if own_grid else request.sigmas
+            )
+            return scheduler.start(request, scheduler.plan(request)).timesteps
 
         def on_step(output: Tensor, sample: Tensor) -> Tensor:
             result = scheduler.step(output, scheduler.timesteps[len(outputs)], sample).prev_sample
@@ -155,7 +158,14 @@ class Driver:
 
         self._skipping = False
         self._drive(batch, steps, on_request, on_step)
+        self.batch_rows = len(samples[-1])
         return torch.stack(samples[:-1]), torch.stack(outputs), samples[-1]
+
+    def __call__(self, sample: Tensor, log_snr: Tensor) -> Estimate:
+        """The pipeline as a `Denoiser` of the first batches' samples."""
+        timestep = self.spy.clock.timesteps(log_snr).item()
+        outputs = [self.output_at(batch, part, timestep) for batch, part in enumerate(sample.split(self.batch_rows))]
+        return Estimate(self.spy.prediction, torch.cat(outputs), sample, log_snr)
 
     def output_at(self, batch: int, sample: Tensor, timestep: float) -> Tensor:
         """The model's output for any sample: a two-step run whose first step is skipped and leads to `sample`."""

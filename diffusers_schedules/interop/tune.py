@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.interop.scheduler import LogSNRScheduler
-from diffusers_schedules.interop.tuned import TunedScheduler, encode, encode_refiner
-from diffusers_schedules.solvers.spectrum import Spectrum
-from diffusers_schedules.tuning.driver import Driver
+from diffusers_schedules.interop.driver import Driver
+from diffusers_schedules.interop.request import Request
+from diffusers_schedules.interop.scheduler import CPU, LogSNRScheduler
+from diffusers_schedules.interop.tuned import TunedScheduler, first_order_plan
+from diffusers_schedules.solvers.plan import Plan
+from diffusers_schedules.tuning import stored
 from diffusers_schedules.tuning.errors import rmse
-from diffusers_schedules.tuning.fit import Fit, Fitter
+from diffusers_schedules.tuning.fit import Fitter
 from diffusers_schedules.tuning.reference import Reference
+from diffusers_schedules.tuning.sampler import Fit
 from diffusers_schedules.tuning.search import search_grid, starting_grids
+from diffusers_schedules.tuning.spectrum import Spectrum
 
 DEFAULT_BUDGET = 5000
-MAX_STEPS = 32
 MAX_STEP_COUNTS = 8
 REFERENCE_STEPS = 24
 # The share of the budget that goes to reference trajectories.
@@ -33,7 +37,7 @@ def _step_counts(num_inference_steps: int | Sequence[int]) -> list[int]:
     counts = list(num_inference_steps) if isinstance(num_inference_steps, Sequence) else [num_inference_steps]
     check_count("len(num_inference_steps)", len(counts), most=MAX_STEP_COUNTS)
     for count in counts:
-        check_count("num_inference_steps", count, most=MAX_STEPS)
+        check_count("num_inference_steps", count, most=stored.MAX_STEPS)
     return sorted(set(counts))
 
 
@@ -50,15 +54,6 @@ def _references(driver: Driver, teacher: LogSNRScheduler, steps: int, batches: i
     return Reference(
         teacher.prediction, teacher.log_snr(teacher.timesteps), stores[0], stores[1], stores[2][0], len(result)
     )
-
-
-def _stored(fit: Fit, request: list[float]) -> dict[str, Any]:
-    return {
-        "log_snr": [max(level, -1e3) for level in fit.log_snr],
-        "gains": encode(torch.cat(fit.gains).nan_to_num()),
-        "refiners": [encode_refiner(refiner) for refiner in fit.refiners],
-        "request": request,
-    }
 
 
 @torch.no_grad()
@@ -93,8 +88,8 @@ def tune(
     if batch_size is None:
         batch_size = 2 if {"vae", "vqvae"} & pipe.components.keys() else 16
     check_count("batch_size", batch_size)
-    untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver="adams", grid="auto")
-    teacher = TunedScheduler.from_config(untuned.config)
+    untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver=None, grid=None)
+    teacher = TunedScheduler.from_config(untuned.config, solver="adams", grid="auto")
     steps = max(REFERENCE_STEPS, 3 * counts[-1])
     batches = max(2, round(budget * REFERENCE_SHARE / steps / batch_size))
     held_out = range(-math.ceil(batches * HELD_OUT_SHARE), 0)
@@ -112,35 +107,34 @@ def tune(
             # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
             with_mean = spectrum.bases and not driver.conditions
             mean = spectrum.coarse(spectrum.forward(reference.results.mean(0))) if with_mean else None
-            fitter = Fitter(driver, TunedScheduler.from_config(untuned.config, solver="euler"), reference, mean)
-            tuned: dict[str, Any] = {
-                "shape": list(shape),
-                "mean": None if mean is None else encode(mean),
-                "fits": {},
-                "report": {},
-            }
+
+            def first_order(log_snr: list[float]) -> Plan:
+                return first_order_plan(untuned.spec, Request(len(log_snr), CPU), log_snr).plan
 
             def held_out_error(scheduler: LogSNRScheduler, count: int) -> float:
                 return rmse(torch.cat([driver.run(batch, scheduler, count)[2] for batch in held_out]), truth)
 
-            def checked(fit: Fit) -> tuple[float, float, dict[str, Any]]:
-                entry, count = _stored(fit, driver.request), len(fit.log_snr)
-                alone = TunedScheduler.from_config(untuned.config, tuned=tuned | {"fits": {str(count): entry}})
+            def checked(fit: Fit) -> tuple[float, float, Fit]:
+                fit, count = replace(fit, request=driver.request), len(fit.log_snr)
+                alone = TunedScheduler.from_config(untuned.config, tuned=stored.write({count: fit}, {}))
                 error = held_out_error(alone, count)
-                return error / (REFINED_MARGIN if fit.refiners else 1), error, entry
+                return error / (REFINED_MARGIN if fit.refiners else 1), error, fit
 
+            fitter, kept, report = Fitter(driver, first_order, reference, batch_size, mean), {}, {}
             for count in counts:
-                before = held_out_error(untuned, count)
-                fits = search_grid(fitter, starting_grids(untuned, teacher, driver.shape_can_change), allowance[count])
+                before = held_out_error(teacher, count)
+                levels = teacher.log_snr(teacher.timesteps).tolist()
+                fixed_start = driver.shape_can_change or teacher.init_noise_sigma != 1
+                fits = search_grid(fitter, starting_grids(levels, teacher.span(), fixed_start), allowance[count])
                 helpful = [result for result in map(checked, fits) if result[1] < before]
-                _, after, entry = min(helpful, key=lambda result: result[0], default=(0, before, None))
-                tuned["report"][str(count)] = {"before": before, "after": after}
-                if entry:
-                    tuned["fits"][str(count)] = entry
+                _, after, fit = min(helpful, key=lambda result: result[0], default=(0, before, None))
+                report[count] = {"before": before, "after": after}
+                if fit:
+                    kept[count] = fit
         finally:
             pipe.maybe_free_model_hooks()
         bar.total = bar.n
-    scheduler = TunedScheduler.from_config(untuned.config, tuned=tuned)
+    scheduler = TunedScheduler.from_config(untuned.config, tuned=stored.write(kept, report))
     if progress:
         tqdm.write(repr(scheduler))
     return scheduler

@@ -1,9 +1,12 @@
 """Samples as cosine spectra, in which a tuned sampler weighs each band of frequencies separately."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+from diffusers_schedules.schedules.base import to_device
 
 RADIAL_BANDS = 12
 # The mean image is kept up to this frequency, in up to this many channels, which bounds a config's size.
@@ -40,6 +43,12 @@ class Spectrum:
             ring = (RADIAL_BANDS * torch.log1p(radius / 3) / math.log1p(side / 3) + 0.01).long()
             self.band = ring.clamp(max=RADIAL_BANDS - 1) + RADIAL_BANDS * (channel > 0)
 
+    @staticmethod
+    @lru_cache(8)
+    def of(shape: tuple[int, ...], device: torch.device) -> "Spectrum":
+        with torch.inference_mode(False):
+            return Spectrum(shape, device)
+
     def _apply(self, values: Tensor, bases: list[Tensor]) -> Tensor:
         if not bases:
             return values.float()
@@ -60,7 +69,7 @@ class Spectrum:
         """The full spectrum that `coarse` came from, with zeros for the rest."""
         full = torch.zeros(self.shape, device=self.band.device)
         if coarse is not None:
-            self.coarse(full).copy_(coarse.view_as(self.coarse(full)), non_blocking=True)
+            self.coarse(full).copy_(to_device(coarse, full.device).view_as(self.coarse(full)))
         return full
 
     def combine(self, gains: Tensor, terms: list[Tensor]) -> Tensor:

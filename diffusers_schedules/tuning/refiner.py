@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from diffusers_schedules.schedules.base import to_device
+
 # The number of sample-shaped inputs.
 VIEWS = 5
 WIDTH = 16
@@ -37,7 +39,7 @@ class Refiner:
     scales: Tensor
 
     def to(self, device: torch.device) -> "Refiner":
-        return Refiner(self.weights.to(device, non_blocking=True), self.scales.to(device, non_blocking=True))
+        return Refiner(to_device(self.weights, device), to_device(self.scales, device))
 
     def __call__(self, views: Tensor) -> Tensor:
         """(N, VIEWS · channels, height, width) to a correction of (N, channels, height, width)."""

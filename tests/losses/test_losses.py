@@ -205,3 +205,52 @@ def test_weights_follow_a_scheduler_that_a_script_changes():
     ):
         change()
         assert_close(callback.weights(stock, timesteps), callback.weights(stock, timesteps.float()))
+
+
+def test_a_script_that_converts_its_output_says_so():
+    stock, timesteps = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0), torch.tensor([100.0, 750.0])
+    snr = (1000 / timesteps - 1) ** 2
+    loss = ds.MinSNRCallback()(stock, torch.ones(2, 3), torch.zeros(2, 3), timesteps, prediction_type="sample")
+    assert_close(loss, snr.clamp(max=5).mean())
+
+
+@pytest.mark.parametrize("scheduler", [diffusers.DDPMScheduler(), ds.LogSNRScheduler("linear")], ids=["stock", "ours"])
+def test_timesteps_that_do_not_fit_the_batch_or_the_chain(scheduler):
+    callback, one = ds.MinSNRCallback(), torch.ones(1, 3)
+    with pytest.raises(ValueError, match="4 `timesteps` for a batch of 1"):
+        callback(scheduler, one, one, torch.arange(4))
+    with pytest.raises(ValueError, match="4 `timesteps` for a batch of 1"):
+        ds.LogSNRScheduler().add_noise(one, one, torch.arange(4))
+    last = torch.tensor([999])
+    assert_close(callback.weights(scheduler, last.bfloat16()), callback.weights(scheduler, last))
+    for beyond in (last + 1, last + 1.0):
+        with pytest.raises(ValueError, match="999"):
+            callback.weights(scheduler, beyond)
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_mask_gives_each_sample_its_mean_over_what_is_kept(name):
+    scheduler, callback, timesteps = ds.LogSNRScheduler(), ds.callback_class(name)(), torch.tensor([100.0, 500, 900])
+    (output, target), lengths = torch.randn(2, 3, 2, 6), torch.tensor([6, 2, 0])
+    mask = torch.arange(6) < lengths[:, None, None]
+    padded = target.masked_fill(~mask, torch.nan)
+    losses = callback(scheduler, output.requires_grad_(), padded, timesteps, mask=mask, reduction="none")
+    alone = [
+        callback(scheduler, output[i : i + 1, :, :n], target[i : i + 1, :, :n], timesteps[i])
+        for i, n in [(0, 6), (1, 2)]
+    ]
+    assert_close(losses, torch.stack([*alone, torch.zeros(())]))
+    total = callback(scheduler, output, padded, timesteps, mask=mask, reduction="sum")
+    assert_close(total, losses.sum())
+    assert torch.autograd.grad(total, output)[0].isfinite().all()
+    with pytest.raises(ValueError, match="mask"):
+        callback(scheduler, output, target, timesteps, mask=mask[:, 0])
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_diffusion_loss_takes_a_mask_and_a_reduction(index):
+    objective, (images, noise) = ds.DiffusionLoss(four_schedulers()[index], ["min-snr"]), torch.randn(2, 5, 6)
+    quantiles, mask = torch.linspace(0.1, 0.9, 5), torch.arange(6)[None] < 4
+    losses = objective(lambda x, t: x, images, noise=noise, quantiles=quantiles, mask=mask, reduction="none")
+    assert losses.shape == (5,)
+    assert_close(losses.mean(), objective(lambda x, t: x, images[:, :4], noise=noise[:, :4], quantiles=quantiles))

@@ -19,7 +19,8 @@ from stock_loop import stock_loader
 
 import diffusers_schedules as ds
 from diffusers_schedules.training.batches import Batches
-from diffusers_schedules.training.sources import open_source
+from diffusers_schedules.training.images import ImageFormat
+from diffusers_schedules.training.splits import find_splits
 from diffusers_schedules.training.unets import new_unet, unet_config
 
 SHAPES = [(1, 4, 64, 64), (16, 4, 128, 128)]
@@ -88,7 +89,8 @@ def loading_row(folder, side, form):
     folder.mkdir()
     for index, array in enumerate(np.random.default_rng(0).integers(0, 256, (128, 16, 16, 3), dtype=np.uint8)):
         Image.fromarray(array).resize((side, side)).save(folder / f"{index}.{form}")
-    batches = Batches(open_source(ds.TrainingSettings(train_data_dir=str(folder))), 0, side, 3, False, False, 16)
+    source = find_splits(ds.TrainingSettings(train_data_dir=str(folder))).open("train")
+    batches = Batches(source, 0, ImageFormat((side, side), 3), False, False, 16)
     loader = stock_loader(
         datasets.load_dataset("imagefolder", data_dir=folder, split="train", cache_dir=folder / ".c"), 16, 3
     )

@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         repo, rest = re.match(r"(?:/api)?(?:/models|/datasets)?/([^/]+/?[^/]*)(.*)", path).groups()
         files = self.server.repos.get(repo)
-        if files is None:
+        if files is None or (repo in self.server.private and not self.headers.get("Authorization")):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         if rest.startswith("/resolve/") and (data := files.get(rest.split("/", 3)[3])) is not None:
             first, last = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
@@ -46,7 +46,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(self.entries(repo))
         if rest.startswith(("/tree/", "/resolve/")):
             return self.reply({}, 404, X_Error_Code="EntryNotFound")
-        return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+        names = [{"rfilename": name} for name in files]
+        return self.reply({"id": repo, "sha": COMMIT, "private": repo in self.server.private, "siblings": names})
 
     do_HEAD = do_GET
 
@@ -56,7 +57,10 @@ class Handler(BaseHTTPRequestHandler):
         self.server.tokens.add(self.headers.get("Authorization"))
         if self.path.endswith("/repos/create"):
             request = json.loads(body)
-            self.server.repos.setdefault(repo := f"{request.get('organization') or 'me'}/{request['name']}", {})
+            repo = f"{request.get('organization') or 'me'}/{request['name']}"
+            if repo not in self.server.repos and (request.get("private") or request.get("visibility") == "private"):
+                self.server.private.add(repo)
+            self.server.repos.setdefault(repo, {})
             return self.reply({"url": f"{here}/{repo}"})
         if "/preupload/" in self.path:
             files = json.loads(body)["files"]
@@ -66,6 +70,9 @@ class Handler(BaseHTTPRequestHandler):
         if "/paths-info/" in self.path:
             return self.reply([entry for entry in self.entries(repo) if entry["path"] in unquote(body.decode())])
         if "/commit/" in self.path:
+            if self.server.failures:
+                self.server.failures -= 1
+                return self.reply({"error": "Not now"}, 400)
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     self.server.repos[repo][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
@@ -76,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
 def stand_in_hub(home):
     """Yields the server, whose `repos` maps ids to files, and the environment that points a process at it."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.repos, server.tokens = {}, set()
+    server.repos, server.tokens, server.private, server.failures = {}, set(), set(), 0
     threading.Thread(target=server.serve_forever, daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     variables = {"HF_ENDPOINT": address, "HF_HOME": home, "HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_XET": 1}

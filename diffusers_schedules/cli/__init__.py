@@ -3,9 +3,11 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 COMMANDS = {
     "list": "Show the installed schedulers, callbacks and other plugins.",
@@ -18,13 +20,23 @@ COMMANDS = {
 INTERRUPTED = 130
 
 
+def _without_tokens(message: object) -> str:
+    return re.sub(r"hf_[A-Za-z0-9]{20,}", "hf_…", str(message))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # A misspelt --hub_token would be quoted with its value.
+        super().error(_without_tokens(message))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Each command's module has `configure(parser)` and `run(args)`, and only the chosen one is imported."""
     arguments = [*(sys.argv[1:] if arguments is None else arguments)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Class names and formulas may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = argparse.ArgumentParser("diffusers-schedules", description="Noise schedules and samplers for diffusers.")
+    parser = _Parser("diffusers-schedules", description="Noise schedules and samplers for diffusers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, usage="%(prog)s [arguments]")
@@ -41,5 +53,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("DIFFUSERS_SCHEDULES_DEBUG"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_without_tokens(error)}", file=sys.stderr)
         sys.exit(1)

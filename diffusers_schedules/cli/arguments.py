@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 from diffusers_schedules import plugins
 from diffusers_schedules.evaluation.loading import from_any_config, load_pipeline, load_scheduler, parse_spec
+from diffusers_schedules.training.configs import type_of
 from diffusers_schedules.training.settings import TrainingSettings
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -18,14 +19,6 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 def plugin_spec(text: str) -> dict[str, Any]:
     name, options = parse_spec(text)
     return {"name": name, **options}
-
-
-def _label(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
-
-
-def type_of(setting: Any) -> type:
-    return (get_args(setting.type) or (setting.type,))[0]
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
@@ -52,7 +45,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("model", help="A pipeline folder, a checkpoint or a Hub id.")
     add("--prompt", action="append", default=[], help="A prompt; repeat it for several.")
     add("--prompt_file", type=Path, help="A UTF-8 text file with one prompt on each line.")
-    add("--class_labels", nargs="+", type=_label, default=[], help="Class numbers or names.")
+    add("--class_labels", nargs="+", default=[], help="Class names, or positions if no class is named by digits.")
     add("--negative_prompt", help="Passed to the pipeline.")
     add("--guidance_scale", type=float, help="Passed to the pipeline.")
     add("--height", type=int, help="Passed to the pipeline.")
@@ -69,6 +62,10 @@ def add_sampler(parser: argparse.ArgumentParser) -> None:
     add("--grid", type=plugin_spec, help="A grid plugin, as in karras.")
     add("--num_inference_steps", type=int, help="Default: 20, or the most that the model was tuned for.")
     add("--batch_size", type=int, default=16, help="Images at a time. Default: 16.")
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="Replace a file that this package did not draw.")
 
 
 def open_model(args: argparse.Namespace) -> Any:

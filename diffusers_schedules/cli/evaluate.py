@@ -2,18 +2,19 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from diffusers_schedules.cli import arguments
 from diffusers_schedules.evaluation.evaluate import FEATURE_MODEL, evaluate
-from diffusers_schedules.training.checkpoints import CONFIG_FILE
 from diffusers_schedules.training.settings import TrainingSettings
 
-DATA_FLAGS = ("dataset_name", "dataset_config_name", "split", "train_data_dir", "image_column", "cache_dir")
+DATA_FLAGS = (
+    *("dataset_name", "dataset_config_name", "split", "train_data_dir", "image_column", "bit_depth", "cache_dir"),
+    "hub_token",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With no data flags, a model that `train` wrote is compared with the data it was trained on."
+    parser.epilog = "With no data flags, a model that `train` wrote is compared with its own data, held out if any is."
     arguments.add_model(parser)
     arguments.add_sampler(parser)
     arguments.add_settings(parser, DATA_FLAGS)
@@ -25,10 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     data = {name: value for name, value in vars(args).items() if name in DATA_FLAGS}
-    if not data.keys() & {"dataset_name", "train_data_dir"}:
-        if not (saved := Path(args.model, CONFIG_FILE)).exists():
-            raise ValueError("Name the real images with `--dataset_name` or `--train_data_dir`.")
-        data = {name: value for name, value in json.loads(saved.read_text()).items() if name in DATA_FLAGS} | data
     pipe = arguments.open_model(args)
     results = evaluate(
         pipe,

@@ -2,7 +2,7 @@
 
 import argparse
 
-from diffusers_schedules.cli.arguments import plugin_spec
+from diffusers_schedules.cli.arguments import add_overwrite, plugin_spec
 from diffusers_schedules.evaluation.plots import plot
 
 
@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--image", help="Also show this image noised along each schedule.")
     add("--callback", type=plugin_spec, default="min-snr", help="The loss weight to draw. Default: min-snr.")
     add("--num_inference_steps", type=int, default=10, help="Sampling steps to mark. Default: 10.")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> None:

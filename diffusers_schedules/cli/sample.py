@@ -8,6 +8,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from diffusers_schedules.cli import arguments
+from diffusers_schedules.evaluation.files import check_output, save_picture
 from diffusers_schedules.evaluation.loading import generate
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.training.pictures import contact_sheet
@@ -16,6 +17,7 @@ from diffusers_schedules.training.pictures import contact_sheet
 def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     arguments.add_sampler(parser)
+    arguments.add_overwrite(parser)
     add = parser.add_argument
     add("--output", required=True, type=Path, help="An image file for a grid, or a new folder for one file each.")
     add("--num_images", type=int, help="Default: one for each prompt or class given, else 16.")
@@ -27,7 +29,11 @@ def run(args: argparse.Namespace) -> None:
     as_grid = bool(output.suffix) and not output.is_dir()
     if as_grid and Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
         raise ValueError(f"Cannot write {output.suffix} images; end `--output` with .png, or name a folder.")
-    if not as_grid and any(output.glob("[0-9]*.png")):
+    if as_grid:
+        check_output(output, [args.prompt_file, args.scheduler], args.overwrite)
+    elif output.is_file():
+        raise ValueError(f"{output} is a file; end `--output` with .png, or name a folder.")
+    elif any(output.glob("[0-9]*.png")):
         raise ValueError(f"{output} already holds samples; name another folder.")
     prompts, call = arguments.prompts_of(args), arguments.call_arguments(args)
     pipe = arguments.open_model(args)
@@ -39,10 +45,9 @@ def run(args: argparse.Namespace) -> None:
     count = len(prompts or args.class_labels) or 16 if args.num_images is None else args.num_images
     batches = generate(pipe, count, args.batch_size, args.seed, prompts, args.class_labels, **call)
     images = tqdm((image for batch in batches for image in batch), total=count, leave=False)
-    (output.parent if as_grid else output).mkdir(parents=True, exist_ok=True)
     if as_grid:
-        contact_sheet(list(images)).save(output)
+        save_picture(contact_sheet(list(images)), output)
     else:
         for index, image in enumerate(images):
-            image.save(output / f"{index:05d}.png")
+            save_picture(image, output / f"{index:05d}.png")
     print(f"Wrote {count} images to {output}")

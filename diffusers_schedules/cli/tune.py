@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 
 from diffusers_schedules.cli import arguments
+from diffusers_schedules.evaluation.loading import class_numbers
 from diffusers_schedules.interop.tune import DEFAULT_BUDGET, tune
+from diffusers_schedules.training.files import write_whole
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,16 +20,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if (args.output_dir / "scheduler_config.json").exists() and not args.overwrite_output_dir:
-        raise ValueError(
-            f"{args.output_dir} already holds a scheduler; pass `--overwrite_output_dir` or another folder."
-        )
-    conditions = {"prompt": arguments.prompts_of(args), "class_labels": args.class_labels}
+    output, config = args.output_dir, args.output_dir / "scheduler_config.json"
+    if output.resolve() == Path(args.model, "scheduler").resolve():
+        raise ValueError(f"{output} is the model's own scheduler, which is an input; name another folder.")
+    if output.is_file():
+        raise ValueError(f"{output} is a file; name a folder.")
+    if config.exists() and not args.overwrite_output_dir:
+        raise ValueError(f"{output} already holds a scheduler; pass `--overwrite_output_dir` or another folder.")
+    prompts, pipe = arguments.prompts_of(args), arguments.open_model(args)
+    conditions = {"prompt": prompts, "class_labels": class_numbers(pipe, args.class_labels)}
     call = arguments.call_arguments(args) | {name: values for name, values in conditions.items() if values}
-    pipe = arguments.open_model(args)
-    args.output_dir.mkdir(parents=True, exist_ok=True)
+    # A folder that cannot be made is found before the fit.
+    output.mkdir(parents=True, exist_ok=True)
     scheduler = tune(
         pipe, args.num_inference_steps, budget=args.budget, batch_size=args.batch_size, seed=args.seed, **call
     )
-    scheduler.save_pretrained(args.output_dir)
-    print(f"Wrote {args.output_dir}; load it with TunedScheduler.from_pretrained, or `--scheduler`.")
+    write_whole(output, scheduler.save_pretrained)
+    print(f"Wrote {output}; load it with TunedScheduler.from_pretrained, or `--scheduler`.")

@@ -14,11 +14,12 @@ from tqdm.auto import tqdm
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
 from diffusers_schedules.evaluation.loading import generate, load_pipeline, load_scheduler
+from diffusers_schedules.evaluation.real_images import RealImages, real_images
 from diffusers_schedules.interop.sampling import DEFAULT_STEPS, bits_per_dim
 from diffusers_schedules.losses.validation import validation_loss
+from diffusers_schedules.training.images import ImageFormat
 from diffusers_schedules.training.settings import TrainingSettings
-from diffusers_schedules.training.sources import Source, Stream, open_source, pick
-from diffusers_schedules.training.survey import chunks, pixels_of, spread_sample
+from diffusers_schedules.training.sources import Source, Stream, chunks, pick, spread_sample
 
 FEATURE_MODEL = "facebook/dinov2-small"
 VALIDATION_IMAGES = 64
@@ -65,21 +66,23 @@ def _distances(first: Tensor, second: Tensor) -> dict[str, Any]:
     }
 
 
-def _model_losses(pipe: Any, source: Source, likelihood_images: int, batch_size: int, seed: int) -> dict[str, Any]:
+def _model_losses(
+    pipe: Any, real: RealImages, form: ImageFormat, likelihood_images: int, batch_size: int, seed: int
+) -> dict[str, Any]:
     unet, scheduler = pipe.unet, load_scheduler(pipe.scheduler)
-    size, channels, classes = unet.config.sample_size, unet.config.in_channels, unet.config.num_class_embeds
+    source, classes = real.source, unet.config.num_class_embeds
 
     def model(sample: Tensor, timesteps: Tensor) -> Tensor:
         no_class = torch.full((len(sample),), classes - 1, device=sample.device) if classes else None
         return unet(sample, timesteps, no_class).sample
 
-    images = pixels_of(spread_sample(source, VALIDATION_IMAGES), size, channels).to(unet.device, unet.dtype)
+    images = form.centred(spread_sample(source, VALIDATION_IMAGES)).to(unet.device, unet.dtype)
     losses = validation_loss(model, scheduler, images, seed=seed, batch_size=batch_size)
-    results: dict[str, Any] = {"validation_loss": losses}
+    results: dict[str, Any] = {"training_loss" if real.trained_on else "validation_loss": losses}
     if likelihood_images:
         generator, bits = torch.Generator().manual_seed(seed), []
         for records in tqdm(_real_batches(source, likelihood_images, batch_size, seed), desc="Likelihood", leave=False):
-            images = pixels_of(records, size, channels).to(unet.device, unet.dtype)
+            images = form.centred(records).to(unet.device, unet.dtype)
             bits.append(bits_per_dim(model, scheduler, images, tolerance=1e-3, generator=generator).value.cpu())
         results |= {"bits_per_dim": torch.cat(bits).mean().item(), "likelihood_images": sum(map(len, bits))}
     return results
@@ -101,36 +104,39 @@ def evaluate(
 
     Args:
         pipe: A pipeline, or its folder or Hub id.
-        data: A folder or hub id, or `TrainingSettings` that name one. By default the Fashion-MNIST sample.
+        data: A folder or hub id, or `TrainingSettings` that name one. By default the data that `train` trained
+            the model on. Unless the settings name a `split`, held-out images are used where there are any.
         num_images: Samples to draw. Twice as many real images are used, so that the floor is at the same count.
         likelihood_images: Real images for bits per dimension; 0 leaves it out.
         feature_model: A `transformers` vision model.
         **sampling: `prompts`, `labels`, and arguments of the pipeline such as `guidance_scale`.
 
     Returns:
-        "frechet_distance", "kernel_distance" and "samples"; the same under "floor", for real against real; and for
-        pixel UNets "validation_loss" by log-SNR and "bits_per_dim".
+        "real_images", which says what they were; "frechet_distance", "kernel_distance" and "samples"; the same under
+        "floor", for real against real; and for pixel UNets "bits_per_dim" and, by log-SNR, "validation_loss", which on
+        the model's own training images is called "training_loss".
     """
     check_count("num_images", num_images, least=2)
     check_count("likelihood_images", likelihood_images, least=0)
     if not isinstance(data, TrainingSettings):
         data = TrainingSettings(dataset_name=None if data is None else str(data))
-    source = open_source(data)
+    pipe = load_pipeline(pipe) if isinstance(pipe, str | Path) else pipe
+    real = real_images(data, Path(pipe.name_or_path) if pipe.name_or_path else None)
+    source = real.source
     available = 2 * num_images if isinstance(source, Stream) else len(source)
     if available < 4:
         raise ValueError(f"The data has {available} images; distances need at least 4.")
-    pipe = load_pipeline(pipe) if isinstance(pipe, str | Path) else pipe
     features, count = Features(feature_model, pipe.device), min(num_images, available // 2)
 
     made = []
     batches = generate(pipe, count, batch_size, seed, num_inference_steps=num_inference_steps, **sampling)
     for images in tqdm(batches, desc="Sampling", total=-(-count // batch_size), leave=False):
         made.append(features(images))
-    side, channels = min(images[0].size), len(images[0].getbands())
+    form = ImageFormat(images[0].size[::-1], len(images[0].getbands()), real.bit_depth, real.verbatim)
     records = tqdm(_real_batches(source, 2 * count, batch_size, seed), desc="Real images", leave=False)
-    real = torch.cat([features(to_images(pixels_of(batch, side, channels))) for batch in records])
-    results = _distances(torch.cat(made), real[::2]) | {"floor": _distances(real[1::2], real[::2])}
-    unet = getattr(pipe, "unet", None)
-    if isinstance(unet, UNet2DModel) and len(pipe.components) == 2 and isinstance(unet.config.sample_size, int):
-        results |= _model_losses(pipe, source, likelihood_images, batch_size, seed)
+    found = torch.cat([features(to_images(form.centred(batch))) for batch in records])
+    results = {"real_images": real.description} | _distances(torch.cat(made), found[::2])
+    results["floor"] = _distances(found[1::2], found[::2])
+    if isinstance(getattr(pipe, "unet", None), UNet2DModel) and len(pipe.components) == 2:
+        results |= _model_losses(pipe, real, form, likelihood_images, batch_size, seed)
     return results

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import sys
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -19,9 +21,11 @@ from diffusers_schedules.interop.config import is_ours
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import Schedule
-from diffusers_schedules.training.checkpoints import CONFIG_FILE, INDEX_FILE, LORA_FILE
+from diffusers_schedules.training.configs import run_config
+from diffusers_schedules.training.run_folder import INDEX_FILE, LORA_FILE, RunFolder
 
 DTYPE_KEYWORD = "dtype" if Version(diffusers.__version__) >= Version("0.44") else "torch_dtype"
+CONSTANTS = {"true": True, "false": False, "none": None}
 
 
 def from_any_config(config: Mapping[str, Any], **options: Any) -> LogSNRScheduler:
@@ -51,6 +55,7 @@ def load_scheduler(what: Any) -> LogSNRScheduler:
     if name and "/" not in name:
         hint = suggestion(name, {*known["scheduler"], *known["schedule"]})
         raise ValueError(f"{name!r} is no scheduler, schedule, file or Hub id. {hint}")
+    what = RunFolder(Path(what)).newest_weights() if Path(what).is_dir() else what
     try:
         return from_any_config(LogSNRScheduler.load_config(str(what), subfolder="scheduler"))
     except OSError:
@@ -69,7 +74,7 @@ def parse_spec(text: str) -> tuple[str, dict[str, Any]]:
         try:
             options[key.strip()] = json.loads(value)
         except ValueError:
-            options[key.strip()] = value.strip()
+            options[key.strip()] = CONSTANTS.get(value.strip().lower(), value.strip())
     return name, options
 
 
@@ -83,9 +88,15 @@ def _device(name: str | None) -> torch.device:
 
 def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dtype | None = None) -> Any:
     """A pipeline, a checkpoint, or a LoRA that the trainer wrote, on the best device."""
-    folder = Path(model)
-    if (folder / LORA_FILE).exists() and (folder / CONFIG_FILE).exists() and not (folder / INDEX_FILE).exists():
-        base = json.loads((folder / CONFIG_FILE).read_text())["pretrained_model_name_or_path"]
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        model = RunFolder(folder).newest_weights()
+        if model != folder:
+            print(f"The run in {folder} has not finished; using its newest weights, {model.name}.", file=sys.stderr)
+        folder = model
+    if (folder / LORA_FILE).exists() and not (folder / INDEX_FILE).exists() and (config := run_config(folder)):
+        base = config["pretrained_model_name_or_path"]
+        base = RunFolder(Path(base)).newest_weights() if Path(base).is_dir() else base
         pipe = DiffusionPipeline.from_pretrained(base, **{DTYPE_KEYWORD: dtype})
         pipe.load_lora_weights(str(folder), weight_name=LORA_FILE)
         pipe.scheduler = load_scheduler(folder)
@@ -98,8 +109,26 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
     if type(pipe).__name__ in ("ScoreSdeVePipeline", "DDIMPipeline", "PNDMPipeline"):
         # These replace or bypass the scheduler that they are given.
         pipe = LogSNRPipeline(pipe.unet, pipe.scheduler)
+    # `evaluate` looks here for the model's data, so a LoRA must not be taken for its base.
+    pipe.register_to_config(_name_or_path=str(model))
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(_device(device))
+
+
+def class_numbers(pipe: Any, labels: Sequence[Any]) -> list[Any]:
+    """Text is a class's name. Digits count as a position only if no class is named by digits."""
+    names = {unicodedata.normalize("NFC", name): at for name, at in (pipe.config.get("class_names") or {}).items()}
+    numbered = any(name.isdecimal() for name in names)
+
+    def number(label: Any) -> Any:
+        if not isinstance(label, str):
+            return label
+        if label.isdecimal() and not numbered:
+            return int(label)
+        check_choice("class", name := unicodedata.normalize("NFC", label), names)
+        return names[name]
+
+    return [number(label) for label in labels]
 
 
 def generate(
@@ -115,6 +144,7 @@ def generate(
     check_count("num_images", count)
     check_count("batch_size", batch_size)
     takes = inspect.signature(pipe.__call__).parameters
+    labels = class_numbers(pipe, labels) if "class_labels" in takes else labels
     if not labels and pipe.config.get("class_names"):
         labels = sorted(pipe.config["class_names"].values())
     condition, values = ("prompt", prompts) if prompts else ("class_labels", labels) if labels else ("batch_size", ())

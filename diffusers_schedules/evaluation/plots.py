@@ -10,11 +10,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from diffusers_schedules import plugins
+from diffusers_schedules.evaluation.files import MARK, check_output
 from diffusers_schedules.evaluation.loading import load_scheduler
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.callbacks import LossCallback
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
-from diffusers_schedules.training.images import Record, decode, square
+from diffusers_schedules.training.files import write_whole
+from diffusers_schedules.training.images import Record, cropped, decode
 
 TIMES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
 MAX_SIDE = 2048
@@ -53,8 +55,9 @@ def _curves(figure: Any, schedulers: dict[str, LogSNRScheduler], callback: LossC
 
 
 def _noised(figure: Any, schedulers: dict[str, LogSNRScheduler], image: Image.Image | str | Path) -> None:
-    picture = decode(Record(str(image), image if isinstance(image, Image.Image) else str(image)))
-    pixels = torch.tensor(square(picture, min(*picture.size, MAX_SIDE), 3)).permute(1, 2, 0)
+    picture = decode(Record(str(image), image.copy() if isinstance(image, Image.Image) else str(image)))
+    side = min(*picture.size, MAX_SIDE)
+    pixels = torch.tensor(cropped(picture, (side, side), 3)).permute(1, 2, 0)
     noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0))
     rows = figure.subplots(len(schedulers), len(TIMES), squeeze=False)
     for row, (label, scheduler) in zip(rows, schedulers.items()):
@@ -67,6 +70,13 @@ def _noised(figure: Any, schedulers: dict[str, LogSNRScheduler], image: Image.Im
         row[0].set_ylabel(_literal(label).replace(":", "\n"), fontsize=8)
 
 
+def _save(figure: Figure, path: Path) -> None:
+    kind = path.suffix.lower()
+    marks: dict[str, Any] = {"metadata": {"Creator": MARK}} if kind in (".png", ".svg", ".pdf", ".ps", ".eps") else {}
+    marks |= {"pil_kwargs": {"comment": MARK}} if kind in (".jpg", ".jpeg") else {}
+    write_whole(path.parent, lambda folder: figure.savefig(folder / path.name, dpi=100, **marks))
+
+
 @torch.no_grad()
 def plot(
     *schedules: Any,
@@ -75,6 +85,7 @@ def plot(
     num_inference_steps: int = 10,
     labels: list[str] | None = None,
     output: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Figure:
     """Compare schedules, and return the matplotlib figure.
 
@@ -84,9 +95,13 @@ def plot(
         image: Also show this image noised along each schedule, at its own resolution.
         callback: The loss weight to draw, on each scheduler's prediction type.
         output: Also save the figure here.
+        overwrite: Replace `output` even if it is not a picture that this package drew.
     """
     if not schedules or (labels and len(labels) != len(schedules)):
         raise ValueError("Pass at least one schedule, and if you pass `labels`, one for each.")
+    if output is not None:
+        output = Path(output if Path(output).suffix or Path(output).is_dir() else f"{output}.png")
+        check_output(output, [*schedules, image, getattr(image, "filename", None)], overwrite)
     schedulers: dict[str, LogSNRScheduler] = {}
     for index, what in enumerate(schedules):
         kind = what.get("_class_name", "config") if isinstance(what, Mapping) else type(what).__name__
@@ -100,6 +115,5 @@ def plot(
     if image is not None:
         _noised(parts[1], schedulers, image)
     if output is not None:
-        Path(output).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(output, dpi=100)
+        _save(figure, Path(output))
     return figure

@@ -4,7 +4,7 @@ So a run gives the same result when it is resumed, or split over other numbers o
 """
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffusers_schedules.training.images import Record, decode, square
+from diffusers_schedules.training.images import ImageFormat, Record
+from diffusers_schedules.training.processes import Team
 from diffusers_schedules.training.sources import Source, Stream, pick
 
 # Noise is drawn for this many places at a time, or fewer if they would hold more than this many numbers.
@@ -47,27 +48,25 @@ class Batch(NamedTuple):
 
 @dataclass
 class Batches:
-    """This process's share of each step."""
+    """This process's share of each step. With several `readers`, each process reads its own shards of a stream."""
 
     source: Source
     seed: int
-    side: int
-    channels: int
+    image_format: ImageFormat
     center_crop: bool
     random_flip: bool
     size: int
     accumulation: int = 1
-    rank: int = 0
-    processes: int = 1
-    held_out: Sequence[int] = ()
+    team: Team = field(default_factory=Team)
+    readers: int = 1
     _order: tuple[int, np.ndarray] | None = field(default=None, init=False)
 
     @property
     def total(self) -> int:
-        return self.size * self.accumulation * self.processes
+        return self.size * self.accumulation * self.team.size
 
     def _first_place(self, part: int) -> int:
-        return (part * self.processes + self.rank) * self.size
+        return (part * self.team.size + self.team.rank) * self.size
 
     def collate(self, records: Sequence[Record], step: int, first_place: int) -> Batch:
         draws = np.random.default_rng(derived_seed(self.seed, AUGMENTATION, step)).random(
@@ -75,13 +74,7 @@ class Batches:
         )
         draws = draws[first_place:]
         pixels = [
-            square(
-                decode(record),
-                self.side,
-                self.channels,
-                0.5 if self.center_crop else at,
-                self.random_flip and coin < 0.5,
-            )
+            self.image_format.array(record, 0.5 if self.center_crop else at, self.random_flip and coin < 0.5)
             for record, (at, coin, _) in zip(records, draws.tolist())
         ]
         labels, captions = [record.label for record in records], [record.caption for record in records]
@@ -89,10 +82,9 @@ class Batches:
 
     def _index_at(self, position: int, length: int) -> int:
         """Epochs follow each other with no gap, so every batch is full and no example is dropped."""
-        epoch, offset = divmod(position, length - len(self.held_out))
+        epoch, offset = divmod(position, length)
         if self._order is None or self._order[0] != epoch:
-            kept = np.delete(np.arange(length), list(self.held_out))
-            self._order = epoch, np.random.default_rng(derived_seed(self.seed, ORDER, epoch)).permutation(kept)
+            self._order = epoch, np.random.default_rng(derived_seed(self.seed, ORDER, epoch)).permutation(length)
         return int(self._order[1][offset])
 
     def __getitem__(self, number: int) -> Batch | ValueError:
@@ -106,30 +98,48 @@ class Batches:
             # Raised in a worker, it would reach the user wrapped in a traceback.
             return error
 
-    def _streamed(self, stream: Stream, first_step: int) -> Iterator[Batch]:
-        def endless(skip: int) -> Iterator[Record]:
-            length = 0
-            for epoch in count():
-                if 0 < length <= skip:
-                    skip -= length
-                    continue
-                for length, record in enumerate(stream.epoch(derived_seed(self.seed, ORDER, epoch) % 2**32), 1):
+    def _endless(self, stream: Stream, skip: int) -> Iterator[Record]:
+        """Readers move on to the next group of shards each epoch, so a small group is not seen more often."""
+        lengths: dict[int, int] = {}
+        for epoch in count():
+            part = (self.team.rank + epoch) % self.readers
+            if part not in lengths or skip < lengths[part]:
+                length, seed = 0, derived_seed(self.seed, ORDER, epoch) % 2**32
+                for length, record in enumerate(stream.epoch(seed, part, self.readers), 1):
                     if length > skip:
                         yield record
-                skip = max(0, skip - length)
+                lengths[part] = length
+            if len(lengths) == self.readers and not any(lengths.values()):
+                raise ValueError("The stream holds no images besides the held-out ones.")
+            skip = max(0, skip - lengths[part])
 
-        records = endless(first_step * self.total)
+    def _streamed(self, stream: Stream, first_step: int) -> Iterator[Batch]:
+        each_step = self.total // self.readers
+        records = self._endless(stream, first_step * each_step)
+
+        def read() -> list[Record]:
+            return list(islice(records, each_step))
+
         for step in count(first_step):
-            everyone = list(islice(records, self.total))
-            for place in map(self._first_place, range(self.accumulation)):
-                yield self.collate(everyone[place : place + self.size], step, place)
+            # With one reader, the main process reads for all.
+            taken = self.team.from_main(read) if self.readers == 1 else read()
+            if self.readers > 1:
+                # A slow download must not use up NCCL's patience.
+                self.team.wait()
+            for part in range(self.accumulation):
+                place = self._first_place(part)
+                start = place if self.readers == 1 else part * self.size
+                yield self.collate(taken[start : start + self.size], step, place)
 
-    def iterate(self, first_step: int, last_step: int, workers: int = 0, pin_memory: bool = False) -> Iterator[Batch]:
+    def iterate(
+        self, first_step: int, last_step: int, workers: int = 0, pin_memory: bool = False
+    ) -> Generator[Batch, None, None]:
+        """Close the result, which ends its workers."""
         if isinstance(self.source, Stream):
             yield from self._streamed(self.source, first_step)
             return
         dataset: Any = self
-        for batch in torch.utils.data.DataLoader(
+        loader = torch.utils.data.DataLoader(
             dataset,
             batch_size=None,
             sampler=range(first_step * self.accumulation, last_step * self.accumulation),
@@ -138,10 +148,20 @@ class Batches:
             pin_memory=pin_memory,
             worker_init_fn=_leave_signals_to_the_trainer,
             generator=torch.Generator(),
-        ):
-            if isinstance(batch, ValueError):
-                raise batch
-            yield batch
+        )
+        batches: Any = iter(loader)
+        try:
+            for batch in batches:
+                if isinstance(batch, ValueError):
+                    raise batch
+                yield batch
+        finally:
+            if workers:
+                # torch's last resort is SIGTERM, which these workers ignore; Python would then wait for them at exit.
+                batches._shutdown_workers()
+                for worker in batches._workers:
+                    worker.kill()
+                    worker.join()
 
 
 def _unchanged(batch: Any) -> Any:
@@ -149,5 +169,6 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
+    """A job scheduler signals every process, and the trainer needs its workers until it has saved."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

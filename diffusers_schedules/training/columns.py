@@ -6,6 +6,8 @@ from diffusers_schedules.checks import check_choice
 
 LABEL_NAMES = ("label", "labels", "class", "category")
 CAPTION_NAMES = ("text", "caption", "prompt")
+# What a missing cell looks like once pandas, JSON or a spreadsheet has written it.
+BLANKS = (None, "", "nan", "NaN", "[]", "#N/A")
 
 
 def choose_column(

@@ -3,124 +3,143 @@
 `datasets` is not used for these, because it takes a file called train.png for a split and drops the others.
 """
 
-import csv
-import io
-import json
 import os
 import unicodedata
-from contextlib import suppress
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
+from diffusers_schedules.training import format_1
 from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, as_text, choose_column, named
+from diffusers_schedules.training.configs import is_run
 from diffusers_schedules.training.images import Record
+from diffusers_schedules.training.metadata import METADATA_FILES, path_key, read_tables
 from diffusers_schedules.training.settings import TrainingSettings
+from diffusers_schedules.training.split_names import TRAIN, Folder, canonical, splits_of
 
-METADATA_FILES = ("metadata.csv", "metadata.jsonl")
 DESKTOP_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-SPLITS = {"train", "test", "val", "valid", "validation", "dev"}
 NOT_STILL_IMAGES = ("MPEG", "HDF5", "GRIB", "BUFR", "EPS", "WMF")
-# Pillow cannot read these; listing them turns a silently smaller data set into an error that names the file.
-UNREADABLE_IMAGES = (".heic", ".heif", ".jxl", ".avif")
+# Pillow needs a plugin for these; listing them turns a silently smaller data set into an error that names the file.
+PLUGIN_IMAGES = (".heic", ".heif", ".jxl", ".avif")
+# These have no one right rendering, and Pillow would read the thumbnail of some.
+UNDEVELOPED = (
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".erf", ".iiq", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf"),
+    *(".raw", ".rw2", ".rwl", ".sr2", ".srw", ".x3f", ".exr", ".hdr", ".dcm"),
+)
 
 
-def _files(root: Path) -> list[str]:
-    found, visited = [], set()
+def files_under(root: Path, output_dir: str) -> dict[Folder, list[str]]:
+    """The paths in each folder. What a run wrote, this one or an earlier one, is never data."""
+    found, visited = {}, {os.path.realpath(output_dir)}
     for folder, subfolders, names in os.walk(root, followlinks=True):
         visited.add(os.path.realpath(folder))
         subfolders[:] = [
             name
             for name in sorted(subfolders)
-            if name[0] != "." and name not in DESKTOP_LITTER and os.path.realpath(Path(folder, name)) not in visited
+            if name[0] != "." and name not in DESKTOP_LITTER
+            if os.path.realpath(Path(folder, name)) not in visited and not is_run(Path(folder, name))
         ]
-        found += [os.path.join(folder, name) for name in sorted(names) if name[0] != "."]
+        found[Path(folder).relative_to(root).parts] = [os.path.join(folder, n) for n in sorted(names) if n[0] != "."]
     return found
 
 
-def _csv_rows(text: str) -> list[dict[str, Any]]:
-    lines = text.splitlines(keepends=True)
-    header = next((index for index, line in enumerate(lines) if "file_name" in line.lower()), 0)
-    # Spreadsheets separate with whatever their locale likes, and the header shows which.
-    delimiter = max(",;\t|", key=lines[header].count) if lines else ","
-    table = csv.reader(io.StringIO("".join(lines[header:]), newline=""), delimiter=delimiter, skipinitialspace=True)
-    columns = [name.strip() for name in next(table, [])]
-    rows = []
-    for cells in table:
-        if any(cell.strip() for cell in cells[len(columns) :]):
-            raise ValueError(f"line {table.line_num + header} has more cells than the header; quote its text")
-        if any("\n" in cell and cell.count(delimiter) and cell.endswith("\n") for cell in cells):
-            raise ValueError(f"a quote is never closed before line {table.line_num + header}")
-        if any(cell.strip() for cell in cells):
-            rows.append({name: cell.strip() for name, cell in zip(columns, cells) if name})
-    return rows
+def ending_in(files: dict[Folder, list[str]], endings: tuple[str, ...]) -> dict[Folder, list[str]]:
+    fitting = {folder: [path for path in paths if path.lower().endswith(endings)] for folder, paths in files.items()}
+    return {folder: paths for folder, paths in fitting.items() if paths}
 
 
-def _json_row(number: int, line: str) -> dict[str, Any]:
-    with suppress(json.JSONDecodeError):
-        if isinstance(row := json.loads(line), dict):
-            return row
-    raise ValueError(f"line {number} is not one JSON object")
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() == ".csv":
-            rows = _csv_rows(text)
-        else:
-            rows = [_json_row(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        return [{"file_name" if key.lower() == "file_name" else key: row[key] for key in row} for row in rows]
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8; save it as UTF-8 (in a spreadsheet, 'CSV UTF-8').") from None
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"Cannot read {path}: {error}.") from None
-
-
-def _key(path: str | Path) -> str:
-    # macOS stores accented file names decomposed, while spreadsheets write them composed.
-    return unicodedata.normalize("NFC", os.path.normpath(path))
-
-
-def _described(images: list[str], tables: list[str], settings: TrainingSettings, needs_captions: bool) -> list[Record]:
-    rows: dict[str, dict[str, Any]] = {}
-    for table in map(Path, tables):
-        for row in _rows(table):
-            if not row.get("file_name"):
-                raise ValueError(f"A row of {table} has no `file_name`; every row needs one.")
-            key = _key(table.parent / str(row["file_name"]).replace("\\", "/"))
-            if rows.setdefault(key, row) != row:
-                raise ValueError(f"{table} describes {row['file_name']} twice; keep one row.")
-    known = {_key(path) for path in images}
-    if missing := sorted(rows.keys() - known):
-        raise ValueError(f"The metadata names {missing[0]}, which is not an image in the folder; fix or drop the row.")
-    if unlisted := sorted(known - rows.keys()):
-        raise ValueError(f"{unlisted[0]} has no row in the metadata; add one or move the image.")
-    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    labels, captions = named(columns, LABEL_NAMES), named(columns, CAPTION_NAMES)
-    label = choose_column("label_column", settings.label_column, columns, labels, settings.class_conditional)
-    caption = choose_column("caption_column", settings.caption_column, columns, captions, needs_captions)
-    described = ((path, rows[_key(path)]) for path in images)
-    return [
-        Record(path, path, as_text(row.get(label or "")), as_text(row.get(caption or ""))) for path, row in described
-    ]
-
-
-def read_folder(root: Path, settings: TrainingSettings, needs_captions: bool) -> list[Record]:
-    if not root.is_dir():
-        raise ValueError(f"`train_data_dir` {root} is not a folder.")
-    subfolders = {path.name for path in root.iterdir() if path.is_dir() and path.name[0] != "."} - {*DESKTOP_LITTER}
-    if settings.split in subfolders and len(subfolders - SPLITS - {settings.split}) == 0:
-        loose = [path for path in root.iterdir() if path.suffix.lower() in Image.registered_extensions()]
-        root = root if loose or any((root / name).exists() for name in METADATA_FILES) else root / settings.split
+def image_suffixes() -> tuple[str, ...]:
     formats = Image.registered_extensions()
-    suffixes = [s for s, name in formats.items() if name in (*Image.OPEN, "MPO") and name not in NOT_STILL_IMAGES]
-    files = _files(root)
-    images = [path for path in files if path.lower().endswith((*suffixes, *UNREADABLE_IMAGES))]
-    if not images:
-        raise ValueError(f"The folder {root} holds no images.")
-    if tables := [path for path in files if os.path.basename(path).lower() in METADATA_FILES]:
-        return _described(images, tables, settings, needs_captions)
-    parents = (os.path.relpath(os.path.dirname(path), root).replace(os.sep, "/") for path in images)
-    return [Record(path, path, None if parent == "." else parent) for path, parent in zip(images, parents)]
+    readable = [s for s, name in formats.items() if name in (*Image.OPEN, "MPO") and name not in NOT_STILL_IMAGES]
+    return (*readable, *PLUGIN_IMAGES)
+
+
+class ImageFolder:
+    """`splits` maps each split to its files and their class folders; `strays` are the images in no split."""
+
+    def __init__(self, root: Path, settings: TrainingSettings, needs_captions: bool, verbatim: bool) -> None:
+        if not root.is_dir():
+            raise ValueError(f"`train_data_dir` {root} is not a folder.")
+        self.settings, self.needs_captions, self.verbatim = settings, needs_captions, verbatim
+        files = files_under(root, settings.output_dir)
+        images = ending_in(files, image_suffixes() + (() if verbatim else UNDEVELOPED))
+        if not images:
+            raise ValueError(f"The folder {root} holds no images.")
+        self.tables = {
+            folder: tables
+            for folder, paths in files.items()
+            if (tables := [path for path in paths if os.path.basename(path).lower() in METADATA_FILES])
+        }
+        self.known = {path_key(path) for paths in images.values() for path in paths}
+        places = format_1.splits_of(files, images, settings.split) if verbatim else splits_of(images, settings.split)
+        has_splits = any(rest != folder for folder, (_, rest) in places.items())
+        self.splits: dict[str, dict[str, Folder]] = defaultdict(dict)
+        self.folders: dict[str | None, set[Folder]] = defaultdict(set)
+        self.strays: list[str] = []
+        stated = {} if has_splits or verbatim else self._stated_splits()
+        for folder, paths in images.items():
+            by_folder, rest = places[folder]
+            for path in paths:
+                if split := stated.get(path_key(path), by_folder) if stated else by_folder:
+                    self.splits[split][path] = rest
+                    self.folders[split].add(folder)
+                else:
+                    self.strays.append(path)
+        if self.strays and TRAIN not in self.splits and canonical(settings.split or TRAIN) not in self.splits:
+            held_out = os.path.dirname(next(iter(next(iter(self.splits.values())))))
+            raise ValueError(
+                f"{held_out} is named like held-out data, but no train/ stands beside it. Move the training images "
+                "into train/, where classes may have any name."
+            )
+
+    def _stated_splits(self) -> dict[str, str]:
+        """The metadata's own `split` column."""
+        rows = read_tables(table for tables in self.tables.values() for table in tables)
+        cells = ((key, row[column]) for key, row in rows.items() for column in named(list(row), ["split"]))
+        return {key: canonical(as_text(cell) or "") for key, cell in cells}
+
+    def _developed(self, paths: list[str]) -> list[str]:
+        """A camera's raw file beside the JPEG of the same shot is that image again."""
+        images = [path for path in paths if not path.lower().endswith(UNDEVELOPED)]
+        shots = {os.path.splitext(path)[0] for path in images}
+        if alone := [path for path in paths if os.path.splitext(path)[0] not in shots]:
+            raise ValueError(
+                f"{len(alone):,} of the files, such as {alone[0]}, are raw or high dynamic range, which is not "
+                "supported. Export them as PNG, TIFF or JPEG, or move them out."
+            )
+        return images
+
+    def records(self, split: str) -> list[Record]:
+        classes = self.splits[split]
+        images = self._developed(list(classes))
+        above = {folder[:depth] for folder in self.folders[split] for depth in range(len(folder) + 1)}
+        # A table may also lie in a folder of its own, which holds no images.
+        others = {folder[:n] for folders in self.folders.values() for folder in folders for n in range(len(folder) + 1)}
+        tables = [t for folder, found in self.tables.items() if folder in above or folder not in others for t in found]
+        if rows := read_tables(tables):
+            records = self._described(images, rows)
+        else:
+            records = [Record(path, path, "/".join(classes[path]) or None) for path in images]
+        if self.verbatim:
+            return records
+        return [
+            record._replace(label=record.label and unicodedata.normalize("NFC", record.label)) for record in records
+        ]
+
+    def _described(self, images: list[str], rows: dict[str, dict[str, object]]) -> list[Record]:
+        if missing := sorted(rows.keys() - self.known):
+            raise ValueError(
+                f"The metadata names {missing[0]}, which is not an image in the folder; fix or drop the row."
+            )
+        if unlisted := [path for path in images if path_key(path) not in rows]:
+            raise ValueError(f"{unlisted[0]} has no row in the metadata; add one or move the image.")
+        settings, columns = self.settings, list(dict.fromkeys(column for row in rows.values() for column in row))
+        labels, captions = named(columns, LABEL_NAMES), named(columns, CAPTION_NAMES)
+        label = choose_column("label_column", settings.label_column, columns, labels, settings.class_conditional)
+        caption = choose_column("caption_column", settings.caption_column, columns, captions, self.needs_captions)
+        described = ((path, rows[path_key(path)]) for path in images)
+        return [
+            Record(path, path, as_text(row.get(label or "")), as_text(row.get(caption or "")))
+            for path, row in described
+        ]

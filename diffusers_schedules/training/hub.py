@@ -1,62 +1,82 @@
 """Publishing a run."""
 
-import html
-import json
+import time
+from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import CommitOperationAdd, HfApi
+from tqdm.auto import tqdm
 
-from diffusers_schedules.training.checkpoints import INDEX_FILE, LORA_FILE
+from diffusers_schedules.training.model_card import SIGNATURE, is_unedited
+from diffusers_schedules.training.run_folder import RunFolder
 from diffusers_schedules.training.settings import TrainingSettings
 
-
-def _literal(text: str) -> str:
-    """A Python string that cannot end the Markdown code block around it."""
-    return json.dumps(text).replace("`", "\\x60")
-
-
-def _hub_id(name: str | None) -> str | None:
-    """A local path means nothing to other people, and may name the user."""
-    return None if name is None or Path(name).exists() else name
+CARD_FILE = "README.md"
+# Seconds before each further try of a run's last upload.
+LAST_WAITS = (5, 30)
 
 
-def model_card(settings: TrainingSettings, repo_id: str, text_to_image: bool) -> str:
-    base, dataset = _hub_id(settings.pretrained_model_name_or_path), _hub_id(settings.dataset_name)
-    task = "text-to-image" if text_to_image else "unconditional-image-generation"
-    tags = ["diffusers-schedules", *(["lora"] if settings.rank else [])]
-    header = ModelCardData(
-        library_name="diffusers", pipeline_tag=task, tags=tags, base_model=base, datasets=dataset and [dataset]
-    )
-    load = f"pipe = DiffusionPipeline.from_pretrained({_literal((base or 'BASE_MODEL') if settings.rank else repo_id)})"
-    lora = f"pipe.load_lora_weights({_literal(repo_id)})\n" if settings.rank else ""
-    condition = '"a prompt", ' if text_to_image else "class_labels=[0], " if settings.class_conditional else ""
-    recipe = f"{settings.scheduler} scheduler, {settings.callback} loss weight, {settings.resolution} px"
-    return (
-        f"---\n{header.to_yaml()}\n---\n\nTrained with diffusers-schedules: <code>{html.escape(recipe)}</code>.\n\n"
-        "Install that package, and import it before loading:\n\n```python\nimport diffusers_schedules\n"
-        f"from diffusers import DiffusionPipeline\n\n{load}\n{lora}"
-        f"image = pipe({condition}num_inference_steps={settings.ddpm_num_inference_steps}).images[0]\n```\n"
-        + ("\n![Samples](samples.png)\n" if settings.eval_batch_size else "")
-    )
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
 
 
 class Publisher:
     """Creates the repository at once, so that a bad token is found before training rather than after."""
 
-    def __init__(self, settings: TrainingSettings, text_to_image: bool) -> None:
-        self.settings, self.text_to_image, self.api = settings, text_to_image, HfApi(token=settings.hub_token)
-        name = settings.hub_model_id or Path(settings.output_dir).resolve().name
+    def __init__(self, settings: TrainingSettings, folder: RunFolder, card: Callable[[str], str]) -> None:
+        self.folder, self.token = folder, settings.hub_token and settings.hub_token.strip()
+        self.api = HfApi(token=self.token)
+        name = settings.hub_model_id or folder.path.resolve().name
         self.repo_id = self.api.create_repo(name, private=settings.hub_private_repo or None, exist_ok=True).repo_id
+        if settings.hub_private_repo and not self.api.repo_info(self.repo_id).private:
+            raise ValueError(
+                f"{self.repo_id} is already public. Make it private in its settings, pass another `hub_model_id`, "
+                "or leave `hub_private_repo` out."
+            )
+        self.card = card(self.repo_id)
+        self.pending: tuple[int, list[str]] | None = None
 
-    def push(self, step: int) -> None:
-        """Upload the pipeline alone: no checkpoints, logs, local paths, or other files that share its folder."""
-        folder = Path(self.settings.output_dir)
-        (folder / "README.md").write_text(model_card(self.settings, self.repo_id, self.text_to_image), encoding="utf-8")
-        index = json.loads((folder / INDEX_FILE).read_text()) if (folder / INDEX_FILE).exists() else {}
-        parts = [f"{name}/*" for name in {*index, "scheduler"} if name[0] != "_"]
-        self.api.upload_folder(
-            repo_id=self.repo_id,
-            folder_path=folder,
-            commit_message=f"Train for {step} steps",
-            allow_patterns=[INDEX_FILE, LORA_FILE, "README.md", "samples.png", *parts],
-        )
+    def _may_replace_card(self) -> bool:
+        if not self.api.file_exists(self.repo_id, CARD_FILE):
+            return True
+        with TemporaryDirectory() as cache:
+            return is_unedited(_text(Path(self.api.hf_hub_download(self.repo_id, CARD_FILE, cache_dir=cache))))
+
+    def _upload(self, step: int, names: list[str]) -> None:
+        card = self.folder.path / CARD_FILE
+        if not card.exists() or is_unedited(_text(card)):
+            self.folder.publish(lambda folder: (folder / CARD_FILE).write_text(self.card, encoding="utf-8"))
+        files = [CommitOperationAdd(name, self.folder.path / name) for name in names]
+        if self._may_replace_card():
+            # A README that did not begin as our card may be the user's private notes.
+            files.append(
+                CommitOperationAdd(CARD_FILE, (_text(card) if SIGNATURE in _text(card) else self.card).encode())
+            )
+        self.api.create_commit(self.repo_id, files, commit_message=f"Train for {step} steps")
+
+    def push(self, step: int, names: list[str]) -> None:
+        """Upload the named files of the run's folder and a model card, and nothing else that lies there."""
+        self.pending = step, names
+        self.retry()
+
+    def retry(self) -> None:
+        if self.pending:
+            try:
+                self._upload(*self.pending)
+                self.pending = None
+            # The network, the Hub and its client fail in many ways, and none is a reason to stop training.
+            except Exception as error:
+                reason = str(error).replace(self.token, "…") if self.token else error
+                tqdm.write(f"The upload to {self.repo_id} failed, and will be tried again: {reason}")
+
+    def finish(self) -> None:
+        for seconds in LAST_WAITS:
+            if self.pending:
+                time.sleep(seconds)
+                self.retry()
+        if self.pending:
+            raise OSError(
+                f"The model is saved in {self.folder.path}, but could not be uploaded. "
+                "Repeat the command with `--resume_from_checkpoint latest` to upload it."
+            )

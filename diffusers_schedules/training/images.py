@@ -1,15 +1,24 @@
-"""From an image file, as people really save it, to a square of numbers on [−1, 1]."""
+"""From an image file, as people really save it, to numbers on [−1, 1]."""
 
 import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
+from torch import Tensor
+
+from diffusers_schedules.training.colours import to_srgb
 
 MAX_PIXELS = 80_000_000
 BACKGROUND = "white"
-# Pillow's modes for more than 8 bits, and the value that is white.
-DEEP_WHITE = {"I;16": 65535, "I;16L": 65535, "I;16B": 65535, "I;16N": 65535, "I": 65535, "F": 1}
+# Pillow's modes for whole numbers of more than 8 bits.
+DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I")
+BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 
 class Record(NamedTuple):
@@ -21,48 +30,86 @@ class Record(NamedTuple):
     caption: str | None = None
 
 
-def _flattened(image: Image.Image) -> Image.Image:
-    """Mode "L", "RGB", or "F" on 0 … 255."""
-    if image.mode in DEEP_WHITE:
-        values, white = np.asarray(image, dtype=np.float32), DEEP_WHITE[image.mode]
-        if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its values run from {values.min():g} to {values.max():g}; scale them to 0 … {white}")
-        if "transparency" in image.info:
-            values = np.where(values == image.info["transparency"], np.float32(white), values)
-        return Image.fromarray(values * (255 / white))
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    paletted = image.mode in ("P", "PA")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
-    image = image if image.mode == mode else image.convert(mode)
-    return image.convert("L") if paletted and not np.ptp(np.asarray(image), axis=2).any() else image
-
-
-def decode(record: Record) -> Image.Image:
-    """The upright, opaque image, fully read."""
+@contextmanager
+def opened(record: Record) -> Iterator[Image.Image]:
+    """The image as it is stored, not yet read. Any failure inside is put down to this record."""
     try:
         if record.image is None:
             raise ValueError("there is no image")
         if isinstance(record.image, Image.Image):
-            return _flattened(record.image)
+            yield record.image
+            return
         with Image.open(io.BytesIO(record.image) if isinstance(record.image, bytes) else record.image) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has {image.width}×{image.height} pixels, and the limit is {MAX_PIXELS:,}")
-            ImageOps.exif_transpose(image, in_place=True)
-            return _flattened(image).copy()
+            yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read {record.name}: {error}. Repair or remove it.") from None
 
 
-def square(image: Image.Image, side: int, channels: int, place: float = 0.5, flip: bool = False) -> np.ndarray:
-    """Resize the short edge to `side` and crop the long one at `place`, from 0 to 1. The result is (C, H, W)."""
+def _deep_grey(image: Image.Image, bit_depth: int, verbatim: bool) -> Image.Image:
+    values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 2**bit_depth - 1
+    if not (values.min() >= 0 and values.max() <= white):
+        cure = f"scale them to 0 … {white}" + (", or raise `bit_depth`" if 1 < white < 65535 else "")
+        raise ValueError(f"its values run from {values.min():g} to {values.max():g}; {cure}")
+    clear = values == image.info["transparency"] if "transparency" in image.info else None
+    # Pillow turns a white-is-zero TIFF round only up to 8 bits.
+    if not verbatim and getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0:
+        values = white - values
+    return Image.fromarray((values if clear is None else np.where(clear, np.float32(white), values)) * (255 / white))
+
+
+def flattened(image: Image.Image, bit_depth: int = 16, verbatim: bool = False) -> Image.Image:
+    """Upright and opaque, in mode "L", "RGB", or "F" on 0 … 255. `verbatim` leaves the stored tones as they are."""
+    ImageOps.exif_transpose(image, in_place=True)
+    profile = None if verbatim else image.info.get("icc_profile")
+    if image.mode in (*DEEP_MODES, "F"):
+        return to_srgb(_deep_grey(image, bit_depth, verbatim), profile)
+    if image.mode == "CMYK":
+        return to_srgb(image, profile).convert("RGB")
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    paletted = image.mode in ("P", "PA")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+    image = image.convert(mode)
+    return to_srgb(image.convert("L") if paletted and not np.ptp(np.asarray(image), axis=2).any() else image, profile)
+
+
+def decode(record: Record, bit_depth: int = 16, verbatim: bool = False) -> Image.Image:
+    with opened(record) as image:
+        return flattened(image, bit_depth, verbatim)
+
+
+def cropped(
+    image: Image.Image, size: tuple[int, int], channels: int, place: float = 0.5, flip: bool = False
+) -> np.ndarray:
+    """Resize to cover `size`, a (height, width), and crop what is over at `place`, from 0 to 1. Gives (C, H, W)."""
+    height, width = size
     if channels == 1 and image.mode == "RGB":
         image = image.convert("L")
-    if image.size != (side, side):
-        short = min(image.size)
+    if image.size != (width, height):
+        # The edge that fits exactly has `have` pixels, and gets `want`.
+        have, want = (image.width, width) if image.width * height <= image.height * width else (image.height, height)
         # Crops start on whole pixels of the result, so that an image of the right height is never blurred.
-        left, top = (round(place * (edge * side // short - side)) * short / side for edge in image.size)
-        box = (left, top, min(left + short, image.width), min(top + short, image.height))
-        image = image.resize((side, side), Image.Resampling.BILINEAR, box)
-    values = np.asarray(image, dtype=np.float32).reshape(side, side, -1).transpose(2, 0, 1) / 127.5 - 1
-    return np.broadcast_to(values[..., ::-1] if flip else values, (channels, side, side))
+        edges = zip(image.size, (width, height))
+        left, top = (round(place * (edge * want // have - kept)) * have / want for edge, kept in edges)
+        right, bottom = min(left + width * have / want, image.width), min(top + height * have / want, image.height)
+        image = image.resize((width, height), Image.Resampling.BILINEAR, (left, top, right, bottom))
+    values = np.asarray(image, dtype=np.float32).reshape(height, width, -1).transpose(2, 0, 1) / 127.5 - 1
+    return np.broadcast_to(values[..., ::-1] if flip else values, (channels, height, width))
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How a run turns records into numbers. `size` is (height, width)."""
+
+    size: tuple[int, int]
+    channels: int
+    bit_depth: int = 16
+    verbatim: bool = False
+
+    def array(self, record: Record, place: float = 0.5, flip: bool = False) -> np.ndarray:
+        return cropped(decode(record, self.bit_depth, self.verbatim), self.size, self.channels, place, flip)
+
+    def centred(self, records: Sequence[Record]) -> Tensor:
+        return torch.from_numpy(np.stack([self.array(record) for record in records]))

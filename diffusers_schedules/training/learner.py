@@ -18,6 +18,7 @@ from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.tasks import Task
 
 MAX_GRADIENT_NORM = 1.0
+MOST_JOINING_STEPS = 500
 
 
 class _Step(nn.Module):
@@ -68,13 +69,20 @@ class Learner:
             foreach=True,
         )
         self.step = 0
+        # Where the run's length last changed: (step, the learning rate's factor just before it).
+        self.lr_join: tuple[int, float] | None = None
 
     def _set_learning_rate(self) -> None:
-        """A function of the step alone, so a resumed or lengthened run has no stale state."""
+        """A function of the step and `lr_join` alone, so a resumed run has no stale state."""
         # During warm-up, look one step ahead: diffusers' curves start at 0, which would waste the first update.
-        at = self.step + (self.step < (self.settings.lr_warmup_steps or 0))
-        for group, base, curve in zip(self.optimizer.param_groups, self.lr_curve.base_lrs, self.lr_curve.lr_lambdas):
-            group["lr"] = base * curve(at)
+        factor = self.lr_curve.lr_lambdas[0](self.step + (self.step < (self.settings.lr_warmup_steps or 0)))
+        if self.lr_join:
+            # The curve for the new length does not pass through where the old one had got to, so ease over to it.
+            start, before = self.lr_join
+            length = min(MOST_JOINING_STEPS, ((self.settings.max_train_steps or 0) - start + 1) // 2)
+            factor += (before - factor) * max(0, 1 - (self.step - start + 1) / (length + 1))
+        for group, base in zip(self.optimizer.param_groups, self.lr_curve.base_lrs):
+            group["lr"] = base * factor
 
     @property
     def learning_rate(self) -> float:
@@ -140,6 +148,7 @@ class Learner:
         scaler = self.accelerator.scaler
         return {
             "step": self.step,
+            "lr_join": self.lr_join,
             "weights": self._named_weights(),
             "objective": self.objective.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -153,6 +162,9 @@ class Learner:
             weight.copy_(state["weights"][name])
         self.objective.load_state_dict(state["objective"])
         self.optimizer.load_state_dict(state["optimizer"])
+        self.lr_join = state["lr_join"]
+        if state["settings"]["max_train_steps"] != self.settings.max_train_steps:
+            self.lr_join = self.step, self.learning_rate / self.lr_curve.base_lrs[0]
         # Fused optimisers need their state laid out as the weights are, which differs between a CPU and a GPU.
         for weight, moments in self.optimizer.state.items():
             moments.update({k: torch.empty_like(weight).copy_(v) for k, v in moments.items() if k != "step"})

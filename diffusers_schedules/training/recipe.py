@@ -5,26 +5,39 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any
 
+import torch
+
 from diffusers_schedules import plugins
 from diffusers_schedules.interop.tuned import TunedScheduler
 from diffusers_schedules.interop.variants import VEGeometricScheduler
 from diffusers_schedules.losses.objective import DiffusionLoss
+from diffusers_schedules.training.data import Data
+from diffusers_schedules.training.images import ImageFormat
 from diffusers_schedules.training.settings import TrainingSettings
-from diffusers_schedules.training.sources import Source
-from diffusers_schedules.training.survey import Survey, data_scales, pixels_of, spread_sample
-from diffusers_schedules.training.tasks import is_text_to_image, native_resolution
+from diffusers_schedules.training.sources import Stream, spread_sample
+from diffusers_schedules.training.split_names import TRAIN
+from diffusers_schedules.training.survey import bit_depth_of, data_scales
+from diffusers_schedules.training.tasks import image_size, is_text_to_image
 
 SAMPLE_STEPS = 300
 BASE_RESOLUTION = 32
 SCALE_SAMPLES = 1024
+KEPT_CHECKPOINTS = 5
+# (GiB of GPU memory, the side that the base model trains at with a batch of 16), largest first.
+SIDES_BY_MEMORY = ((70, 256), (20, 128), (0, 64))
 
 
 def with_defaults(settings: TrainingSettings, **defaults: Any) -> TrainingSettings:
     return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
 
 
-def steps_per_epoch(data: Survey, total_batch: int) -> int | None:
-    return None if data.count is None else math.ceil(data.count / total_batch)
+def steps_per_epoch(data: Data, total_batch: int) -> int | None:
+    return None if isinstance(data.training, Stream) else math.ceil(len(data.training) / total_batch)
+
+
+def largest_side(device: torch.device) -> int:
+    memory = torch.cuda.get_device_properties(device).total_memory / 2**30 if device.type == "cuda" else 0
+    return next(side for needed, side in SIDES_BY_MEMORY if memory >= needed)
 
 
 def default_learning_rate(settings: TrainingSettings) -> float:
@@ -39,15 +52,21 @@ def default_learning_rate(settings: TrainingSettings) -> float:
 
 
 def resolve(
-    settings: TrainingSettings, source: Source, data: Survey, pretrained: Any, on_gpu: bool, processes: int
+    settings: TrainingSettings, data: Data, pretrained: Any, device: torch.device, processes: int
 ) -> TrainingSettings:
-    """Fill in every setting that the user left open."""
+    """Fill in every setting that the user left open. `resolution` stays None for a model that is not square."""
+    on_gpu = device.type != "cpu"
+    side = min(largest_side(device), max(4, data.survey.usual_side // 4 * 4))
+    height, width = image_size(settings, pretrained) or (side, side)
     own_data = bool(settings.dataset_name or settings.train_data_dir)
     from_scratch = pretrained is None
     stock_betas = not from_scratch or settings.ddpm_beta_schedule is not None
     settings = with_defaults(
         settings,
-        resolution=native_resolution(settings, pretrained) or min(64, max(4, data.shortest_side // 4 * 4)),
+        split=TRAIN,
+        resolution=height if height == width else None,
+        bit_depth=bit_depth_of(data.survey, settings.bit_depth),
+        checkpoints_total_limit=KEPT_CHECKPOINTS,
         train_batch_size=16 if own_data else 64,
         optimizer="muon" if from_scratch else "adamw",
         dataloader_num_workers=6 if on_gpu else 0,
@@ -56,8 +75,7 @@ def resolve(
     )
     if from_scratch and not settings.model_config_name_or_path:
         settings = with_defaults(settings, model_size="base" if on_gpu and own_data else "small")
-    side = settings.resolution
-    assert settings.train_batch_size and side
+    assert settings.train_batch_size
     epoch = steps_per_epoch(data, settings.train_batch_size * settings.gradient_accumulation_steps * processes) or 0
     by_epochs = epoch * (settings.num_epochs or 100) if own_data or settings.num_epochs else SAMPLE_STEPS
     steps = settings.max_train_steps or by_epochs
@@ -69,13 +87,14 @@ def resolve(
         callback="min-snr",
     )
     if from_scratch and issubclass(plugins.scheduler_class(str(settings.scheduler)), VEGeometricScheduler):
-        count = max(2, min(SCALE_SAMPLES, 2**24 // side**2))
-        sigma_data, sigma_max = data_scales(pixels_of(spread_sample(source, count), side, data.channels))
+        records = spread_sample(data.training, max(2, min(SCALE_SAMPLES, 2**24 // (height * width))))
+        image_format = ImageFormat((height, width), data.channels, settings.bit_depth or 16, data.partition.verbatim)
+        sigma_data, sigma_max = data_scales(image_format.centred(records))
         return with_defaults(settings, sigma_data=sigma_data, sigma_max=sigma_max)
     return settings if stock_betas else with_defaults(settings, base_resolution=BASE_RESOLUTION)
 
 
-def build_scheduler(settings: TrainingSettings, pretrained: Any) -> Any:
+def build_scheduler(settings: TrainingSettings, pretrained: Any, size: tuple[int, int]) -> Any:
     scheduler_class = plugins.scheduler_class(str(settings.scheduler))
     if issubclass(scheduler_class, TunedScheduler):
         raise ValueError("A tuned scheduler only samples; train with another, then run `tune`.")
@@ -89,7 +108,7 @@ def build_scheduler(settings: TrainingSettings, pretrained: Any) -> Any:
         "sigma_max": settings.sigma_max,
         "sigma_data": settings.sigma_data,
         "base_resolution": settings.base_resolution,
-        "resolution": settings.base_resolution and settings.resolution,
+        "resolution": settings.base_resolution and (settings.resolution or size),
     }
     options = {name: value for name, value in given.items() if value is not None}
 

@@ -1,11 +1,16 @@
 """Every setting of a training run. The command line, config files and the docs are all made from this class."""
 
+import os
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from diffusers_schedules.checks import check_choice, check_count, check_number
 
 LR_SCHEDULERS = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
+PATHS = (
+    *("dataset_name", "train_data_dir", "cache_dir", "model_config_name_or_path", "pretrained_model_name_or_path"),
+    *("output_dir", "resume_from_checkpoint", "logging_dir"),
+)
 
 
 def flag(default: Any, help: str, *, free: bool = False, **limits: Any) -> Any:
@@ -19,7 +24,7 @@ class TrainingSettings:
 
     dataset_name: str | None = flag(None, "A hub id, a local data set or a Parquet file.", free=True)
     dataset_config_name: str | None = flag(None, "The data set's config.")
-    split: str = flag("train", "The data set's split.")
+    split: str | None = flag(None, "The data's split. Default: train; `evaluate` prefers held-out images.")
     streaming: bool = flag(False, "Stream the data set; needs --max_train_steps.")
     train_data_dir: str | None = flag(None, "A folder of images. With no data: the Fashion-MNIST sample.", free=True)
     image_column: str | None = flag(None, "The column of images, if there are several.")
@@ -28,7 +33,10 @@ class TrainingSettings:
     cache_dir: str | None = flag(None, "Where downloads go.", free=True)
     check_images: bool = flag(True, "Read every image before training, not only the first 1,000.", free=True)
     resolution: int | None = flag(
-        None, "The side of the crops. Default: the model's, else the data's up to 64.", least=4
+        None, "The side of the crops. Default: the model's size, else the data's, up to what suits the device.", least=4
+    )
+    bit_depth: int | None = flag(
+        None, "The bits in use in 16-bit files. Default: the fewest that hold the data.", above=0, below=17
     )
     center_crop: bool = flag(False, "Crop the centre, not at random.")
     random_flip: bool = flag(False, "Mirror half of the images.")
@@ -88,7 +96,9 @@ class TrainingSettings:
     output_dir: str = flag("runs/model", "Ends up as a pipeline folder.", free=True)
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in --output_dir.", free=True)
     checkpointing_steps: int = flag(500, "Steps between checkpoints and validations.", free=True, least=1)
-    checkpoints_total_limit: int | None = flag(None, "Keep only this many checkpoints.", free=True, least=1)
+    checkpoints_total_limit: int | None = flag(
+        None, "Checkpoints to keep: the newest, and the best. Default: 5.", free=True, least=1
+    )
     resume_from_checkpoint: str | None = flag(None, "A checkpoint folder, or latest.", free=True)
     save_images_epochs: int | None = flag(None, "Epochs between pictures. Default: at checkpoints.", free=True, least=1)
     save_model_epochs: int | None = flag(
@@ -100,7 +110,7 @@ class TrainingSettings:
     logging_dir: str = flag("logs", "The tracker's folder, inside --output_dir.", free=True)
     push_to_hub: bool = flag(False, "Upload each saved pipeline, with a model card.", free=True)
     hub_model_id: str | None = flag(None, "The repository. Default: the name of --output_dir.", free=True)
-    hub_private_repo: bool = flag(False, "Create the repository as private.", free=True)
+    hub_private_repo: bool = flag(False, "Create the repository as private; refuse a public one.", free=True)
     hub_token: str | None = field(default=None, repr=False, metadata={"help": "Never stored.", "free": True})
     local_rank: int = flag(-1, "Accepted from launchers; accelerate reads the environment.", free=True)
 
@@ -109,7 +119,10 @@ class TrainingSettings:
             value, limits = getattr(self, setting.name), setting.metadata
             if value is None:
                 continue
-            if "choices" in limits:
+            if setting.name in PATHS:
+                # No shell expands the ~ of a config file, or of --flag=~/folder.
+                object.__setattr__(self, setting.name, os.path.expanduser(value))
+            elif "choices" in limits:
                 check_choice(f"`{setting.name}`", value, limits["choices"])
             elif "least" in limits:
                 check_count(setting.name, value, limits["least"])

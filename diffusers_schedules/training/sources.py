@@ -1,19 +1,21 @@
-"""Where examples come from: a folder, a `datasets` data set or stream, or the built-in sample."""
+"""Examples as records: from a `datasets` data set or stream, or the built-in sample."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from importlib import resources
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, as_text, choose_column, named
-from diffusers_schedules.training.folders import read_folder
 from diffusers_schedules.training.images import Record
 from diffusers_schedules.training.settings import TrainingSettings
 
 FASHION_CLASSES = ("top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 SHUFFLE_BUFFER = 1000
+CHUNK = 256
 
 
 def fashion_sample() -> list[Record]:
@@ -33,6 +35,7 @@ class Table:
     def __init__(self, dataset: Any, settings: TrainingSettings, needs_captions: bool) -> None:
         import datasets
 
+        self.token = settings.hub_token
         features = dataset.features or datasets.Dataset.from_list(list(dataset.take(1))).features
         columns = list(features)
         images = [name for name, kind in features.items() if isinstance(kind, datasets.Image)] or [
@@ -60,14 +63,14 @@ class Table:
             label = self.class_names[label] if label >= 0 else None
         return Record(name, image, as_text(label), as_text(caption))
 
-    @staticmethod
-    def _contents(path: str | None) -> str | bytes | None:
+    def _contents(self, path: str | None) -> str | bytes | None:
         """A streamed image folder, or one inside an archive, gives addresses in place of bytes."""
         if path is None or "://" not in path:
             return path
+        from datasets import DownloadConfig
         from datasets.utils.file_utils import xopen
 
-        with xopen(path, "rb") as file:
+        with xopen(path, "rb", download_config=DownloadConfig(token=self.token)) as file:
             return bytes(file.read())
 
 
@@ -85,48 +88,59 @@ class IndexedTable(Table, Sequence[Record]):
 
 
 class Stream(Table):
-    def epoch(self, seed: int | None = None) -> Iterator[Record]:
-        """One pass, shuffled by `seed` if there is one."""
-        rows = self.dataset if seed is None else self.dataset.shuffle(seed=seed, buffer_size=SHUFFLE_BUFFER)
-        return (self._record(index, row) for index, row in enumerate(rows))
+    left_out: frozenset[object] = frozenset()
+
+    @property
+    def shards(self) -> int:
+        return self.dataset.num_shards
+
+    def without(self, records: Sequence[Record]) -> "Stream":
+        """A shuffled stream has no row numbers, so images are left out by their content."""
+        rest = copy.copy(self)
+        rest.left_out = frozenset(record.image for record in records)
+        return rest
+
+    def epoch(self, seed: int | None = None, part: int = 0, parts: int = 1) -> Iterator[Record]:
+        """One pass over one of `parts` groups of shards, shuffled by `seed` if there is one."""
+        rows = self.dataset if parts == 1 else self.dataset.shard(parts, part, contiguous=False)
+        rows = rows if seed is None else rows.shuffle(seed=seed, buffer_size=SHUFFLE_BUFFER)
+        records = (self._record(index, row) for index, row in enumerate(rows))
+        return (record for record in records if not (self.left_out and record.image in self.left_out))
+
+
+class Subset(Sequence[Record]):
+    def __init__(self, source: Sequence[Record], indices: Sequence[int] | np.ndarray) -> None:
+        self.source, self.indices = source, np.asarray(indices, dtype=int)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.source[int(self.indices[index])]
+
+    def rows(self, indices: Sequence[int]) -> list[Record]:
+        return pick(self.source, self.indices[list(indices)].tolist())
 
 
 Source = Sequence[Record] | Stream
 
 
 def pick(source: Sequence[Record], indices: Sequence[int]) -> list[Record]:
-    return source.rows(indices) if isinstance(source, IndexedTable) else [source[index] for index in indices]
+    return source.rows(indices) if isinstance(source, IndexedTable | Subset) else [source[index] for index in indices]
 
 
-def _load_dataset(settings: TrainingSettings) -> Any:
-    import datasets
-
-    name = str(settings.dataset_name)
-    options = {"cache_dir": settings.cache_dir, "streaming": settings.streaming}
-    if Path(name, "state.json").exists() or Path(name, "dataset_dict.json").exists():
-        dataset = datasets.load_from_disk(name)
-        if isinstance(dataset, datasets.DatasetDict):
-            if settings.split not in dataset:
-                raise ValueError(f"Unknown `split` {settings.split!r}; choose from {', '.join(map(str, dataset))}.")
-            dataset = dataset[settings.split]
-        return dataset.to_iterable_dataset() if settings.streaming else dataset
-    if name.lower().endswith(".parquet"):
-        return datasets.load_dataset("parquet", data_files=name, split=settings.split, **options)
-    return datasets.load_dataset(
-        name, settings.dataset_config_name, split=settings.split, token=settings.hub_token, **options
-    )
+def chunks(source: Source, limit: int | None = None, size: int = CHUNK) -> Iterator[list[Record]]:
+    """The first `limit` records in their stored order."""
+    if isinstance(source, Stream):
+        rows = islice(source.epoch(), limit)
+        yield from iter(lambda: list(islice(rows, size)), [])
+    else:
+        indices = range(len(source))[:limit]
+        yield from (pick(source, indices[start : start + size]) for start in range(0, len(indices), size))
 
 
-def _is_image_folder(path: Path) -> bool:
-    tables = (".parquet", ".arrow", ".tar", ".zip")
-    return path.is_dir() and not any(file.suffix in tables for file in path.rglob("*"))
-
-
-def open_source(settings: TrainingSettings, needs_captions: bool = False) -> Source:
-    if settings.dataset_name is None:
-        if settings.train_data_dir is None:
-            return fashion_sample()
-        return read_folder(Path(settings.train_data_dir), settings, needs_captions)
-    if not settings.dataset_config_name and _is_image_folder(Path(settings.dataset_name)):
-        return read_folder(Path(settings.dataset_name), settings, needs_captions)
-    return (Stream if settings.streaming else IndexedTable)(_load_dataset(settings), settings, needs_captions)
+def spread_sample(source: Source, count: int) -> list[Record]:
+    """Up to `count` records from all over the data; a stream can only give its first."""
+    if isinstance(source, Stream):
+        return next(chunks(source, count, count), [])
+    return pick(source, np.linspace(0, len(source) - 1, min(count, len(source))).astype(int).tolist())

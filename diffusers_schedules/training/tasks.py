@@ -1,5 +1,6 @@
 """What differs between training on pixels and on text-conditioned latents. One loop serves both."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +14,15 @@ from torch import Tensor
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.training.batches import Batch
+from diffusers_schedules.training.data import Data
+from diffusers_schedules.training.run_folder import RunFolder
 from diffusers_schedules.training.settings import TrainingSettings
-from diffusers_schedules.training.survey import Survey
 from diffusers_schedules.training.unets import new_unet, unet_config
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA keeps the source of a copy alive until the copy is done; MPS would read freed memory."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 class Task(ABC):
@@ -56,14 +63,14 @@ class PixelTask(Task):
             )
 
     def encode(self, batch: Batch, dropout: float, noise_like: Callable[[Tensor], Tensor]) -> tuple[Tensor, dict]:
-        pixels = batch.pixels.to(self.model.device, non_blocking=True)
+        pixels = moved(batch.pixels, self.model.device)
         if not self.classes:
             return pixels, {}
         if unknown := set(batch.labels) - self.classes.keys():
             raise ValueError(f"The class {unknown.pop()!r} was not among the first examples; make it a ClassLabel.")
         labels = torch.tensor([self.classes[str(label)] for label in batch.labels])
         labels = labels.masked_fill(batch.chance.cpu() < dropout, len(self.classes))
-        return pixels, {"class_labels": labels.to(pixels.device, non_blocking=True)}
+        return pixels, {"class_labels": moved(labels, pixels.device)}
 
     def pictures(self, scheduler: Any, count: int, captions: list[Any], **sampling: Any) -> list[Image.Image]:
         labels = [index % len(self.classes) for index in range(count)] if self.classes else None
@@ -81,8 +88,8 @@ class TextTask(Task):
 
     channels = 3
 
-    def __init__(self, pipe: Any, rank: int | None) -> None:
-        self.pipe, self.model, self.rank = pipe, pipe.unet, rank
+    def __init__(self, pipe: Any, rank: int | None, size: tuple[int, int]) -> None:
+        self.pipe, self.model, self.rank, self.size = pipe, pipe.unet, rank, size
         pipe.set_progress_bar_config(disable=True)
         for frozen in (pipe.vae, pipe.text_encoder):
             frozen.requires_grad_(False).eval()
@@ -105,7 +112,7 @@ class TextTask(Task):
         pipe, device = self.pipe, self.model.device
         captions = ["" if chance < dropout else text for text, chance in zip(batch.captions, batch.chance.tolist())]
         with self.autocast:
-            posterior = pipe.vae.encode(batch.pixels.to(device, non_blocking=True)).latent_dist
+            posterior = pipe.vae.encode(moved(batch.pixels, device)).latent_dist
             text, _ = pipe.encode_prompt(captions, device, 1, False)
         mean = posterior.mean.float()
         latents = (mean + posterior.std * noise_like(mean)) * pipe.vae.config.scaling_factor
@@ -113,7 +120,10 @@ class TextTask(Task):
 
     def pictures(self, scheduler: Any, count: int, captions: list[Any], **sampling: Any) -> list[Image.Image]:
         self.pipe.scheduler = scheduler
-        return self.pipe([captions[index % len(captions)] for index in range(count)], **sampling).images
+        prompts = [captions[index % len(captions)] for index in range(count)]
+        # The pipeline takes only multiples of 8.
+        height, width = (-(-side // 8) * 8 for side in self.size)
+        return self.pipe(prompts, height=height, width=width, **sampling).images
 
     def save(self, folder: Path, scheduler: Any) -> None:
         if self.rank:
@@ -130,9 +140,9 @@ class TextTask(Task):
 def load_pretrained(settings: TrainingSettings) -> Any:
     if settings.pretrained_model_name_or_path is None:
         return None
-    pipe = DiffusionPipeline.from_pretrained(
-        settings.pretrained_model_name_or_path, cache_dir=settings.cache_dir, token=settings.hub_token
-    )
+    name = settings.pretrained_model_name_or_path
+    name = str(RunFolder(Path(name)).newest_weights()) if Path(name).is_dir() else name
+    pipe = DiffusionPipeline.from_pretrained(name, cache_dir=settings.cache_dir, token=settings.hub_token)
     on_pixels = isinstance(getattr(pipe, "unet", None), UNet2DModel) and set(pipe.components) == {"unet", "scheduler"}
     if not (is_text_to_image(pipe) or on_pixels):
         raise ValueError(f"Cannot fine-tune a {type(pipe).__name__}; pass a UNet2DModel or Stable Diffusion pipeline.")
@@ -148,44 +158,63 @@ def is_text_to_image(pipe: Any) -> bool:
     return type(pipe).__name__ == "StableDiffusionPipeline"
 
 
-def native_resolution(settings: TrainingSettings, pretrained: Any) -> int | None:
-    """The side that the given model or model config is made for."""
+def _model_config(settings: TrainingSettings) -> dict[str, Any]:
+    name = settings.model_config_name_or_path
+    return UNet2DModel.load_config(name, cache_dir=settings.cache_dir, token=settings.hub_token)
+
+
+def image_size(settings: TrainingSettings, pretrained: Any) -> tuple[int, int] | None:
+    """(height, width): `resolution`, or else the size that the given model or model config is made for."""
+    if settings.resolution:
+        return settings.resolution, settings.resolution
     if pretrained is not None:
         size = pretrained.unet.config.sample_size
-    elif settings.model_config_name_or_path:
-        size = UNet2DModel.load_config(settings.model_config_name_or_path).get("sample_size")
     else:
+        size = _model_config(settings).get("sample_size") if settings.model_config_name_or_path else None
+    if not size:
         return None
-    side = min(size) if isinstance(size, list | tuple) else size
-    return side and side * getattr(pretrained, "vae_scale_factor", 1)
+    (height, width), scale = (size, size) if isinstance(size, int) else size, getattr(pretrained, "vae_scale_factor", 1)
+    return height * scale, width * scale
 
 
-def build_task(settings: TrainingSettings, pretrained: Any, data: Survey) -> Task:
-    assert settings.resolution is not None
-    if is_text_to_image(pretrained):
-        if data.uncaptioned:
-            raise ValueError(f"{data.uncaptioned} has no caption; give every image one in a `text` column.")
-        return TextTask(pretrained, settings.rank)
-    if settings.class_conditional and data.unlabelled:
-        raise ValueError(f"{data.unlabelled} has no class; use class subfolders or a `label` column.")
-    classes = data.classes if settings.class_conditional else []
-    spellings: dict[str, str] = {}
+def _classes(settings: TrainingSettings, pretrained: Any, data: Data) -> list[str]:
+    """The names of the class embeddings, in their order."""
+    if not settings.class_conditional:
+        return []
+    if data.survey.unlabelled and not data.partition.verbatim:
+        raise ValueError(f"{data.survey.unlabelled} has no class; use class subfolders or a `label` column.")
+    classes, spellings = data.survey.classes, dict[str, str]()
     for name in classes:
         if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
             raise ValueError(f"The classes {other!r} and {name!r} differ only in case; spell them alike or rename one.")
+    if not (known := pretrained is not None and pretrained.config.get("class_names")):
+        return classes
+    ours = {unicodedata.normalize("NFC", name): name for name in classes}
+    theirs = [ours.get(unicodedata.normalize("NFC", name), name) for name in sorted(known, key=known.get)]
+    if unknown := set(classes) - set(theirs):
+        raise ValueError(f"The pretrained model has no class {unknown.pop()!r}; it has {', '.join(known)}.")
+    return theirs
+
+
+def build_task(settings: TrainingSettings, pretrained: Any, data: Data, size: tuple[int, int]) -> Task:
+    if is_text_to_image(pretrained):
+        if data.survey.uncaptioned and not data.partition.verbatim:
+            raise ValueError(
+                f"The caption of {data.survey.uncaptioned} is missing, empty or NaN; "
+                "give every image one in a `text` column."
+            )
+        return TextTask(pretrained, settings.rank, size)
+    classes = _classes(settings, pretrained, data)
     if pretrained is not None:
-        unet, known = pretrained.unet, pretrained.config.get("class_names")
-        if known and classes:
-            if unknown := set(classes) - known.keys():
-                raise ValueError(f"The pretrained model has no class {unknown.pop()!r}; it has {', '.join(known)}.")
-            classes = sorted(known, key=known.get)
+        unet = pretrained.unet
     else:
         if settings.model_config_name_or_path:
-            config = UNet2DModel.load_config(settings.model_config_name_or_path)
+            config = _model_config(settings)
         else:
-            config = unet_config(str(settings.model_size), settings.resolution, data.channels)
+            config = unet_config(str(settings.model_size), size[0], data.channels)
         unet = new_unet(config | ({"num_class_embeds": len(classes) + 1} if classes else {}))
-    if settings.resolution % (multiple := 2 ** (len(unet.config.block_out_channels) - 1)):
-        raise ValueError(f"`resolution` is {settings.resolution}; this model needs a multiple of {multiple}.")
-    unet.register_to_config(sample_size=settings.resolution)
+    multiple = 2 ** (len(unet.config.block_out_channels) - 1)
+    if any(side % multiple for side in size):
+        raise ValueError(f"`resolution` is {settings.resolution or size}; this model needs a multiple of {multiple}.")
+    unet.register_to_config(sample_size=settings.resolution or size)
     return PixelTask(unet, classes)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +12,11 @@ from runs import colour_folder
 
 import diffusers_schedules as ds
 from diffusers_schedules.cli import COMMANDS, main
-from diffusers_schedules.cli.train import read_config
 from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
+from diffusers_schedules.evaluation.loading import parse_spec
+from diffusers_schedules.evaluation.real_images import real_images
+from diffusers_schedules.training.configs import read_config
+from diffusers_schedules.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -48,21 +52,25 @@ def test_distances_match_their_definitions():
     assert kernel_distance(first, second) == pytest.approx(expected.item())
 
 
-def test_evaluate_tells_a_trained_model_from_a_random_one(run, tmp_path):
+@pytest.fixture
+def features(run, tmp_path):
     config = transformers.Dinov2Config(
         hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4, initializer_range=0.3
     )
     transformers.Dinov2Model(config).save_pretrained("features")
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
     (tmp_path / "features/preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def test_evaluate_tells_a_trained_model_from_a_random_one(run, features, tmp_path):
     colour_folder(tmp_path / "data", 40)
     run("train --train_data_dir data --max_train_steps 100 --output_dir trained --eval_batch_size 0 --model_size small")
     flags = "--feature_model features --num_inference_steps 8 --likelihood_images"
     good, bad = (json.loads(run(f"evaluate {model} {flags} 2")) for model in ("trained", "model --train_data_dir data"))
     assert good["samples"] == good["floor"]["samples"] == [40, 40]
     assert good["floor"]["frechet_distance"] < bad["frechet_distance"] > good["frechet_distance"]
-    assert good["bits_per_dim"] < bad["bits_per_dim"] and good["validation_loss"]["0.0"] < bad["validation_loss"]["0.0"]
-    assert json.loads(run(f"evaluate trained {flags} 0"))["validation_loss"] == good["validation_loss"]
+    assert good["bits_per_dim"] < bad["bits_per_dim"] and good["training_loss"]["0.0"] < bad["validation_loss"]["0.0"]
+    assert json.loads(run(f"evaluate trained {flags} 0"))["training_loss"] == good["training_loss"]
 
 
 def test_sample_writes_a_grid_or_a_folder_whatever_the_batch_size(run):
@@ -146,3 +154,92 @@ def test_config_files_as_people_write_them(tmp_path):
         path.write_text(text)
         with pytest.raises(ValueError, match=message):
             read_config(path)
+
+
+def test_evaluate_uses_the_model_s_own_held_out_images(run, features, tmp_path, monkeypatch):
+    colour_folder(tmp_path / "data/train", 50)
+    trainer = Trainer(
+        ds.TrainingSettings(train_data_dir="data", max_train_steps=1, eval_batch_size=0, output_dir="run")
+    )
+    folder = trainer.run().resolve()
+    quick = {"feature_model": str(tmp_path / "features"), "num_inference_steps": 2, "likelihood_images": 0}
+    with pytest.raises(ValueError, match="Nothing says what this model was trained on"):
+        ds.evaluate("model", **quick)
+    monkeypatch.chdir("model")
+
+    def report(**settings):
+        results = ds.evaluate(folder, ds.TrainingSettings(**settings), **quick)
+        return results["real_images"], results["samples"][0], "validation_loss" in results
+
+    held_out = real_images(ds.TrainingSettings(), folder).source
+    assert {Path(r.name) for r in held_out} == {tmp_path / r.name for r in trainer.plan.data.validation}
+    assert report() == report(train_data_dir="../data") == ("the held-out share of the training data", 4, True)
+    assert report(split="train") == ("the training images", 46, False)
+    with pytest.raises(ValueError, match="its splits are: train"):
+        report(split="test")
+    (tmp_path / "data/train/red/0.png").unlink()
+    with pytest.raises(ValueError, match="changed since training"):
+        report()
+    colour_folder(tmp_path / "data/Test", 3)
+    assert report() == ("the test split", 3, True)
+
+
+@pytest.mark.parametrize(
+    ("classes", "typed", "position"),
+    [(["3", "12", "7"], "7", 1), (["1", "2", "3"], "1", 0), (["a", "cafe\u0301"], "caf\xe9", 1), (["a", "b"], "1", 1)],
+)
+def test_a_class_is_found_by_its_name(run, classes, typed, position):
+    for name in classes:
+        Path("data", name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(f"data/{name}/0.png")
+    run("train --train_data_dir data --class_conditional --max_train_steps 5 --output_dir run --eval_batch_size 0")
+    run(f"sample run --class_labels {typed} --num_inference_steps 2 --output out")
+    pipe = ds.LogSNRPipeline.from_pretrained("run")
+    made = [pipe(1, torch.Generator().manual_seed(0), 2, class_labels=[at]).images[0] for at in range(len(classes))]
+    assert [np.array_equal(pixels("out/00000.png"), image) for image in made] == [
+        n == position for n in range(len(made))
+    ]
+
+
+def test_booleans_in_a_plugin_s_arguments():
+    assert parse_spec("x:a=False,b=True,c=false,d=None")[1] == {"a": False, "b": True, "c": False, "d": None}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "plot cosine --image photo.png --output ./photo.png --overwrite",
+        "plot cosine --output photo.png",
+        "sample model --output photo.png",
+        "tune model --num_inference_steps 2 --output photo.png",
+        "tune model --num_inference_steps 2 --output model/scheduler --overwrite_output_dir",
+    ],
+)
+def test_inputs_and_other_people_s_files_are_never_written(run, tmp_path, line):
+    Image.new("RGB", (8, 8)).save("photo.png")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(SystemExit) as ending:
+        run(line)
+    assert ending.value.code == 1 and before == {path: path.read_bytes() for path in before}
+
+
+@pytest.mark.parametrize("line", ["plot cosine", "sample model --num_images 1 --num_inference_steps 2"])
+def test_a_picture_replaces_its_own_kind_and_only_when_it_is_whole(run, monkeypatch, line):
+    def fail(_, file, *arguments, **options):
+        Path(file).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    Path("a.png").write_text("mine")
+    run(f"{line} --output a.png --overwrite")
+    run(f"{line} --output a.png")
+    whole = Path("a.png").read_bytes()
+    monkeypatch.setattr(Image.Image, "save", fail)
+    with pytest.raises(SystemExit):
+        run(f"{line} --output a.png")
+    assert Path("a.png").read_bytes() == whole and not [*Path().glob(".unfinished*")]
+
+
+def test_a_token_after_a_misspelt_flag_is_not_printed(run, capsys):
+    with pytest.raises(SystemExit):
+        run("train --hub-token hf_" + "x" * 34)
+    assert "--hub-token hf_…" in capsys.readouterr().err

@@ -12,9 +12,11 @@ from runs import colour_folder
 
 import diffusers_schedules as ds
 from diffusers_schedules.training.batches import Batches, noise_like
-from diffusers_schedules.training.images import Record, decode, square
-from diffusers_schedules.training.sources import open_source
-from diffusers_schedules.training.survey import chunks, data_scales, survey
+from diffusers_schedules.training.images import ImageFormat, Record, decode
+from diffusers_schedules.training.processes import Team
+from diffusers_schedules.training.sources import chunks
+from diffusers_schedules.training.splits import find_splits
+from diffusers_schedules.training.survey import data_scales, survey
 
 RGB = np.random.default_rng(0).integers(0, 256, (8, 12, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
@@ -22,15 +24,11 @@ GREY = RGB[..., 0]
 
 def loaded(image, form="PNG", side=8, channels=3, **options):
     image.save(file := io.BytesIO(), form, **options)
-    return square(decode(Record("image", file.getvalue())), side, channels)
+    return ImageFormat((side, side), channels).array(Record("image", file.getvalue()))
 
 
 def source(**settings):
-    return open_source(
-        ds.TrainingSettings(
-            **{key: str(value) if hasattr(value, "parts") else value for key, value in settings.items()}
-        )
-    )
+    return find_splits(ds.TrainingSettings(**settings)).open(settings.get("split", "train"))
 
 
 def described(folder):
@@ -43,7 +41,9 @@ def described(folder):
 )
 def test_colour_forms_equal_the_clean_form(mode, form):
     clean = Image.fromarray(RGB)
-    other = clean.quantize(256) if mode == "P" else clean.convert(mode)
+    other = Image.fromarray(np.arange(96, dtype=np.uint8).reshape(8, 12)) if mode == "P" else clean.convert(mode)
+    if mode == "P":
+        other.putpalette(RGB.tobytes())
     assert np.array_equal(loaded(other, form), RGB[:, 2:10].transpose(2, 0, 1).astype(np.float32) / 127.5 - 1)
 
 
@@ -159,8 +159,8 @@ def test_a_bad_jsonl_line_and_near_duplicate_classes_are_named(two_images):
         ds.train(train_data_dir=str(two_images), class_conditional=True, output_dir=str(two_images / "run"))
 
 
-def table(count=10, **extra):
-    images = [Image.new("L", (8, 8), 20 * index) for index in range(count)]
+def table(count=10, step=20, **extra):
+    images = [Image.new("L", (8, 8), step * index) for index in range(count)]
     dataset = datasets.Dataset.from_dict({"img": images, "kind": [index % 2 for index in range(count)], **extra})
     return dataset.cast_column("kind", datasets.ClassLabel(names=["even", "odd"]))
 
@@ -189,7 +189,17 @@ def test_an_ambiguous_column_is_named(tmp_path):
     table(2, mask=[Image.new("L", (4, 4))] * 2).save_to_disk(tmp_path)
     with pytest.raises(ValueError, match=r"image_column.*img, mask"):
         source(dataset_name=tmp_path)
-    assert survey(source(dataset_name=tmp_path, image_column="mask")).sizes == "4×4"
+    assert survey(source(dataset_name=tmp_path, image_column="mask")).sizes == {(4, 4): 2}
+
+
+class Alone(Team):
+    """One of several processes, without the others."""
+
+    def from_main(self, work):
+        return work()
+
+    def wait(self):
+        pass
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -198,7 +208,8 @@ def test_every_image_comes_once_an_epoch_however_the_run_is_split_or_resumed(tmp
     data = source(dataset_name=tmp_path, streaming=streaming, max_train_steps=1)
 
     def shades(first_step, size, accumulation=1, rank=0, processes=1):
-        batches = Batches(data, 0, 8, 1, False, False, size, accumulation, rank, processes).iterate(first_step, 10)
+        batches = Batches(data, 0, ImageFormat((8, 8), 1), False, False, size, accumulation, Alone(rank, processes))
+        batches = batches.iterate(first_step, 10)
         return [batch.pixels[:, 0, 0, 0].tolist() for batch in islice(batches, (10 - first_step) * accumulation)]
 
     whole = np.ravel(shades(0, 4))
@@ -222,7 +233,7 @@ def test_memory_stays_flat_at_ten_times_the_data(tmp_path):
             Image.new("RGB", (64, 64), index).save(folder / f"{index}.png")
         tracemalloc.start()
         survey(data := source(train_data_dir=folder))
-        for _ in Batches(data, 0, 64, 3, False, False, 16).iterate(0, count // 16):
+        for _ in Batches(data, 0, ImageFormat((64, 64), 3), False, False, 16).iterate(0, count // 16):
             pass
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 from runs import assert_same_run, colour_folder, python
+from test_splits import shaded_stream
 
+import diffusers_schedules as ds
+from diffusers_schedules.cli import main
 from diffusers_schedules.training.checkpoints import checkpoints_in
 
 HELPER = Path(__file__).with_name("process_helper.py")
@@ -64,3 +67,28 @@ def test_two_ranks_stop_together_and_resume_to_the_same_bits(tmp_path):
         assert checkpoints_in(tmp_path / "run")[-1].name == f"checkpoint-{step + 1}"
     two_ranks("none", *flags(tmp_path, "run", 2, recipe))
     assert_same_run(tmp_path / "whole", tmp_path / "run")
+
+
+def test_a_slow_main_process_reads_an_unsharded_stream_for_both(tmp_path):
+    stream = shaded_stream(tmp_path, [20])
+    recipe = f"--dataset_name {stream['dataset_name']} --cache_dir {stream['cache_dir']} --streaming"
+    recipe += " --optimizer adamw --adam_epsilon 1e-4 --checkpointing_steps 5"
+    main(["train", *map(str, flags(tmp_path, "one", 4, recipe))])
+    two_ranks("slow-main", *flags(tmp_path, "two", 2, recipe))
+    assert_same_run(tmp_path / "one", tmp_path / "two", 2e-4)
+
+
+def test_a_sharded_stream_resumes_to_the_same_bits(tmp_path):
+    stream = shaded_stream(tmp_path, [5, 3, 4])
+    recipe = f"--dataset_name {stream['dataset_name']} --cache_dir {stream['cache_dir']} --streaming"
+    two_ranks("none", *flags(tmp_path, "whole", 2, recipe))
+    two_ranks("none", *flags(tmp_path, "run", 2, f"{recipe} --resume_from_checkpoint {tmp_path}/whole/checkpoint-6"))
+    assert_same_run(tmp_path / "whole", tmp_path / "run")
+    with pytest.raises(ValueError, match="among 2 processes"):
+        ds.train(**stream, output_dir=tmp_path / "run", resume_from_checkpoint="latest")
+
+
+def test_an_error_on_one_rank_ends_both_even_with_a_stuck_loader(tmp_path):
+    run = two_ranks("error", *flags(tmp_path, "run", 2, "--dataloader_num_workers 1"), check=False)
+    assert run.returncode and "error: planted" in run.stderr and "SIGKILL" not in run.stderr
+    assert checkpoints_in(tmp_path / "run")[-1].name == "checkpoint-3"

@@ -20,19 +20,6 @@ from diffusers_schedules.training.checkpoints import checkpoints_in, load_state
 from diffusers_schedules.training.optimizer import orthogonalised
 
 
-@pytest.fixture
-def train(tmp_path):
-    data = colour_folder(tmp_path / "data")
-
-    def run(name="run", **settings):
-        usual = {"train_data_dir": str(data), "train_batch_size": 4, "max_train_steps": 6, "eval_batch_size": 0}
-        return ds.train(
-            **usual | {"mixed_precision": "no", "model_size": "small"} | settings, output_dir=str(tmp_path / name)
-        )
-
-    return run
-
-
 def mean_colours(images):
     return np.array([np.asarray(image).mean((0, 1)) for image in images])
 
@@ -170,7 +157,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(train, monkeypatch, tmp_pat
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"disk full.*checkpoint-2"):
         interrupt_at(patch, 3, lambda _: patch.setattr(torch, "save", full))
         train(checkpointing_steps=2, checkpoints_total_limit=1)
-    assert {path.name for path in (tmp_path / "run").iterdir()} == {"checkpoint-2", "training_config.json"}
+    assert [path.name for path in (tmp_path / "run").iterdir() if path.is_dir()] == ["checkpoint-2"]
     assert_same_run(train("whole"), train(resume_from_checkpoint="latest"))
 
 
@@ -197,6 +184,7 @@ def test_conflicting_settings_are_refused(train, tmp_path):
 
 
 def test_a_saved_config_repeats_the_run_and_tensorboard_sees_it(train, tmp_path):
+    colour_folder(tmp_path / "data/more", 50)
     folder = train(logger="tensorboard", hub_token="hf_secret", scheduler="ve-geometric", eval_batch_size=1)
     main(["train", "--config", str(folder / "training_config.json"), "--output_dir", str(tmp_path / "again")])
     assert_close(weights_of(folder), weights_of(tmp_path / "again"), atol=0, rtol=0)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from diffusers_schedules.cli import arguments
 from diffusers_schedules.evaluation.loading import class_numbers
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if config.exists() and not args.overwrite_output_dir:
         raise ValueError(f"{output} already holds a scheduler; pass `--overwrite_output_dir` or another folder.")
     prompts, pipe = arguments.prompts_of(args), arguments.open_model(args)
-    conditions = {"prompt": prompts, "class_labels": class_numbers(pipe, args.class_labels)}
+    conditions: dict[str, Any] = {"prompt": prompts, "class_labels": class_numbers(pipe, args.class_labels)}
     call = arguments.call_arguments(args) | {name: values for name, values in conditions.items() if values}
     # A folder that cannot be made is found before the fit.
     output.mkdir(parents=True, exist_ok=True)

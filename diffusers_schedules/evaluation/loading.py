@@ -118,7 +118,7 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
 def class_numbers(pipe: Any, labels: Sequence[Any]) -> list[Any]:
     """Text is a class's name. Digits count as a position only if no class is named by digits."""
     names = {unicodedata.normalize("NFC", name): at for name, at in (pipe.config.get("class_names") or {}).items()}
-    numbered = any(name.isdecimal() for name in names)
+    numbered = any(name.removesuffix(".0").isdecimal() for name in names)
 
     def number(label: Any) -> Any:
         if not isinstance(label, str):

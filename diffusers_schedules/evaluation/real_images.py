@@ -45,11 +45,18 @@ def _is_at(settings: TrainingSettings, location: str | None) -> bool:
     return named == location or bool(named and location and Path(named).resolve() == Path(location).resolve())
 
 
-def _other_data(settings: TrainingSettings) -> RealImages:
+def _read_as_trained(settings: TrainingSettings, config: dict[str, Any]) -> TrainingSettings:
+    return replace(settings, **{name: getattr(settings, name) or config[name] for name in READING})
+
+
+def _other_data(settings: TrainingSettings, config: dict[str, Any] | None) -> RealImages:
     splits = find_splits(settings)
     name = settings.split or splits.find(TEST) or splits.find(VALIDATION) or TRAIN
-    source = splits.open(name)
-    bit_depth = bit_depth_of(survey(source, check_all=False), settings.bit_depth) or 16
+    found = survey(source := splits.open(name), check_all=False)
+    if config and found.fingerprint == config["partition"]["fingerprint"]:
+        # The model's own data, moved or copied.
+        return _own_data(_read_as_trained(settings, config), config)
+    bit_depth = bit_depth_of(found, settings.bit_depth) or 16
     return RealImages(source, f"the {name} split of the given data", None, bit_depth)
 
 
@@ -85,11 +92,9 @@ def real_images(settings: TrainingSettings, model_folder: Path | None) -> RealIm
             "Nothing says what this model was trained on; name the real images with `data`, "
             "`--dataset_name` or `--train_data_dir`."
         )
-    location = config and config["partition"]["location"]
-    if config is None or (named and not _is_at(settings, location)):
-        return _other_data(settings)
+    if config is None or (named and not _is_at(settings, config["partition"]["location"])):
+        return _other_data(settings, config)
+    place = {name: config[name] and config["partition"]["location"] for name in ("dataset_name", "train_data_dir")}
     if settings.dataset_config_name not in (None, config["dataset_config_name"]):
-        return _other_data(replace(settings, dataset_name=location))
-    place = {name: config[name] and location for name in ("dataset_name", "train_data_dir")}
-    reading = {name: getattr(settings, name) or config[name] for name in READING}
-    return _own_data(replace(settings, **place | reading), config)
+        return _other_data(replace(settings, **place), config)
+    return _own_data(_read_as_trained(replace(settings, **place), config), config)

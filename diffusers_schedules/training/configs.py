@@ -69,7 +69,7 @@ def _document(path: Path) -> yaml.Node | None:
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > 2:
-                raise ValueError(f"{path}, line {event.start_mark.line + 1}: settings cannot be nested.")
+                raise ValueError(f"{path} has nested values; give each setting one plain value.")
         return yaml.compose(text, yaml.BaseLoader)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8; save it as UTF-8.") from None

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
@@ -53,6 +54,11 @@ def image_suffixes() -> tuple[str, ...]:
     formats = Image.registered_extensions()
     readable = [s for s, name in formats.items() if name in (*Image.OPEN, "MPO") and name not in NOT_STILL_IMAGES]
     return (*readable, *PLUGIN_IMAGES)
+
+
+def _class_name(label: str | None) -> str | None:
+    """macOS decomposes accents, and pandas writes the class 7 as 7.0."""
+    return label and re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFC", label))
 
 
 class ImageFolder:
@@ -117,15 +123,11 @@ class ImageFolder:
         # A table may also lie in a folder of its own, which holds no images.
         others = {folder[:n] for folders in self.folders.values() for folder in folders for n in range(len(folder) + 1)}
         tables = [t for folder, found in self.tables.items() if folder in above or folder not in others for t in found]
-        if rows := read_tables(tables):
-            records = self._described(images, rows)
+        if tables:
+            records = self._described(images, read_tables(tables))
         else:
             records = [Record(path, path, "/".join(classes[path]) or None) for path in images]
-        if self.verbatim:
-            return records
-        return [
-            record._replace(label=record.label and unicodedata.normalize("NFC", record.label)) for record in records
-        ]
+        return records if self.verbatim else [record._replace(label=_class_name(record.label)) for record in records]
 
     def _described(self, images: list[str], rows: dict[str, dict[str, object]]) -> list[Record]:
         if missing := sorted(rows.keys() - self.known):

@@ -62,7 +62,7 @@ class Trainer:
                 self._loop(stop)
                 self.team.from_main(self._export_last)
             # Everything is saved by now, so Ctrl-C may cut the retries short.
-            self.team.from_main(lambda: self.outputs.publisher and self.outputs.publisher.finish())
+            self.team.from_main(lambda: self.outputs.publisher.finish() if self.outputs.publisher else None)
         accelerator.print(f"Saved step {self.learner.step} to {self.folder.path}")
         return self.folder.path
 

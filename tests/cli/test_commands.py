@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -174,6 +175,7 @@ def test_evaluate_uses_the_model_s_own_held_out_images(run, features, tmp_path, 
     held_out = real_images(ds.TrainingSettings(), folder).source
     assert {Path(r.name) for r in held_out} == {tmp_path / r.name for r in trainer.plan.data.validation}
     assert report() == report(train_data_dir="../data") == ("the held-out share of the training data", 4, True)
+    assert report(train_data_dir=shutil.copytree("../data", "../copy")) == report()
     assert report(split="train") == ("the training images", 46, False)
     with pytest.raises(ValueError, match="its splits are: train"):
         report(split="test")

@@ -141,12 +141,18 @@ def test_metadata_as_spreadsheets_save_it(two_images, name, text):
         (CLEAN.replace('"', "").encode(), "line 2 has more cells"),
         (CLEAN.replace("b.png,NA,x\n", "").encode(), r"b\.png has no row"),
         ((CLEAN + "a.png,other,1").encode(), "twice"),
+        (b"", r"a\.png has no row"),
     ],
 )
 def test_unclear_metadata_is_refused(two_images, content, message):
     (two_images / "metadata.csv").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         described(two_images)
+
+
+def test_class_names_as_pandas_and_macos_write_them(two_images):
+    (two_images / "metadata.csv").write_text("file_name,label\na.png,7.0\nb.png,cafe\u0301", encoding="utf-8")
+    assert [label for _, label, _ in described(two_images)] == ["7", "caf\xe9"]
 
 
 def test_a_bad_jsonl_line_and_near_duplicate_classes_are_named(two_images):

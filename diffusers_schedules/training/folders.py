@@ -77,7 +77,7 @@ class ImageFolder:
             for folder, paths in files.items()
             if (tables := [path for path in paths if os.path.basename(path).lower() in METADATA_FILES])
         }
-        self.known = {path_key(path) for paths in images.values() for path in paths}
+        self.known = {path_key(path) for paths in images.values() for path in paths} if self.tables else set()
         places = format_1.splits_of(files, images, settings.split) if verbatim else splits_of(images, settings.split)
         has_splits = any(rest != folder for folder, (_, rest) in places.items())
         self.splits: dict[str, dict[str, Folder]] = defaultdict(dict)
@@ -108,6 +108,8 @@ class ImageFolder:
     def _developed(self, paths: list[str]) -> list[str]:
         """A camera's raw file beside the JPEG of the same shot is that image again."""
         images = [path for path in paths if not path.lower().endswith(UNDEVELOPED)]
+        if len(images) == len(paths):
+            return paths
         shots = {os.path.splitext(path)[0] for path in images}
         if alone := [path for path in paths if os.path.splitext(path)[0] not in shots]:
             raise ValueError(

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import scipy.linalg
@@ -84,6 +85,8 @@ def test_sample_writes_a_grid_or_a_folder_whatever_the_batch_size(run):
 
 
 def test_tune_then_sample(run):
+    # Clipped, a random network's samples are all saturated, and leave a fit nothing to gain.
+    diffusers.DDPMScheduler(clip_sample=False, prediction_type="v_prediction").save_pretrained("model/scheduler")
     assert "2 steps: held-out RMSE" in run("tune model --num_inference_steps 2 --budget 200 --batch_size 4")
     run("sample model --output tuned --scheduler tuned-scheduler --num_images 2")
     run("sample model --output plain --num_inference_steps 2 --num_images 2")

@@ -1,7 +1,8 @@
 """From a spec and a request to a `Plan`."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,14 +16,17 @@ from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.interop.stock import CONSISTENCY
 from diffusers_schedules.interop.stops import choose_stops
 from diffusers_schedules.schedules.base import as_float64
+from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.solvers.clipping import Clip
 from diffusers_schedules.solvers.distilled import Overshoot
 from diffusers_schedules.solvers.multistep import Adams
-from diffusers_schedules.solvers.plan import Plan, Solver
+from diffusers_schedules.solvers.plan import Level, Plan, Solver, Step
 from diffusers_schedules.solvers.single_step import DDIM, DDPM, Euler
 
 # A good model's early estimates overshoot the range a little, and clipping those bends its path.
 CLIP_MARGIN = 2.0
+# In σ/α. A shorter final step changes little, however it is taken.
+LONG_LEAP = 0.1
 
 
 class Planned(NamedTuple):
@@ -30,6 +34,19 @@ class Planned(NamedTuple):
 
     plan: Plan
     init_noise_sigma: float
+
+
+class AdamsToEstimate(Adams):
+    """For calls that end at much noise however many they are, as Stable Audio's do: too far to extrapolate."""
+
+    def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
+        *steps, last = super().steps(levels, prediction)
+        return [*steps, Step(last.remember, 0.0, [0.0], denoised=1.0)]
+
+
+def _ends_in_a_leap(stops: Stops) -> bool:
+    before, last, final = [math.inf, *(-stops.log_snr[-3:] / 2).exp().tolist()][-3:]
+    return final == 0 and last > max(LONG_LEAP, 2 * (before - last))
 
 
 def clip_for(spec: SchedulerSpec, solver: Solver, latent: bool = False) -> Clip | None:
@@ -56,6 +73,11 @@ def _with_eta(spec: SchedulerSpec, solver: Solver, eta: float | None) -> Solver:
 
 def _check(spec: SchedulerSpec, request: Request) -> None:
     if spec.flow.dynamic:
+        if request.mu is None:
+            raise ValueError(
+                "A config with `use_dynamic_shifting` needs `mu` in `set_timesteps`. If a pipeline passes it only to "
+                "its stock class, swap with `use_dynamic_shifting=False, shift=math.exp(mu)`."
+            )
         check_number("mu", request.mu, 0 if spec.flow.linear else -10, 1e4 if spec.flow.linear else 10)
     if request.consistency and spec.source not in CONSISTENCY:
         raise ValueError(f"`{request.consistency[0][0]}` is for a config of {' or '.join(CONSISTENCY)}.")
@@ -98,6 +120,8 @@ def plan_run(spec: SchedulerSpec, request: Request) -> Planned:
     if stops is None or not (stops.log_snr.diff() >= 0).all():
         stops = choose_stops(spec, request)
     solver = _with_eta(spec, spec.chosen_solver or replayed or Adams(), request.eta)
+    if type(solver) is Adams and _ends_in_a_leap(stops):
+        solver = AdamsToEstimate(**asdict(solver))
     return plan_over(spec, request, stops, solver)
 
 

@@ -44,7 +44,7 @@ class Request:
     @property
     def count(self) -> int:
         if self.sigmas is not None:
-            return len(self.sigmas) - (self.sigmas[-1] == 0)
+            return max(len(self.sigmas) - (self.sigmas[-1] == 0), 1)
         return len(self.timesteps or ()) or self.num_inference_steps or 0
 
     @cached_property

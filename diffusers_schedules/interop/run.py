@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.interop.request import Request
+from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.solvers.plan import Plan
 from diffusers_schedules.solvers.stepping import State
 
@@ -21,6 +22,7 @@ class Run:
     at the run's level in every call. `before` is the plan and state before the last call, if a pipeline may go back.
     """
 
+    spec: SchedulerSpec
     request: Request
     plan: Plan
     init_noise_sigma: float
@@ -50,7 +52,8 @@ class Run:
         if expected < len(told) and matches[expected]:
             return expected
         if not matches.any() or math.isnan(value):
-            raise ValueError(f"`timestep` {value} is not one of `scheduler.timesteps`; pass those unchanged.")
+            cure = "`add_noise` moved them, so loop over a slice, not a copy" if self.moved else "pass those unchanged"
+            raise ValueError(f"`timestep` {value} is not one of `scheduler.timesteps`; {cure}.")
         return int(torch.where(matches, (told - value).abs(), math.inf).argmin())
 
 
@@ -58,12 +61,19 @@ class Runs(threading.local):
     """Each thread's own `run`. One that never set its timesteps takes those that were set last, kept in `latest`."""
 
     def __init__(self, latest: list[Run]) -> None:
-        self.latest = latest
-        self.run = copy.copy(latest[0]) if latest else None
+        self.latest, self._leads = latest, False
+        self._followed: Run | None = None
+        self._run: Run | None = None
+
+    @property
+    def run(self) -> Run | None:
+        if not self._leads and self.latest and self._followed is not (latest := self.latest[0]):
+            self._followed, self._run = latest, copy.copy(latest)
+        return self._run
 
     def start(self, run: Run) -> None:
-        self.run, self.latest[:] = run, [copy.copy(run)]
+        self._leads, self._run, self.latest[:] = True, run, [copy.copy(run)]
 
     def __reduce__(self) -> tuple[type, tuple[list[Run]]]:
         """A copy carries on from where this thread is."""
-        return Runs, ([self.run] if self.run else [],)
+        return Runs, ([copy.copy(self.run)] if self.run else [],)

@@ -125,7 +125,7 @@ class LogSNRScheduler(NoisingScheduler):
 
     def start(self, request: Request, planned: Planned) -> Run:
         timesteps = to_device(planned.plan.timesteps.clone(), request.device)
-        self._runs.start(run := Run(request, *planned, timesteps, timesteps))
+        self._runs.start(run := Run(self.spec, request, *planned, timesteps, timesteps))
         return run
 
     def _running(self) -> Run:
@@ -153,7 +153,9 @@ class LogSNRScheduler(NoisingScheduler):
         run, prediction = self._runs.run, self.prediction
         levels = planning.training_stops(self.spec).log_snr if run is None else run.plan.log_snr
         alpha, sigma = PROCESSES["flow" if prediction.process == "flow" else "ve"].alpha_sigma(levels)
-        return (alpha if prediction.prediction_type == "negated_flow" else sigma).float()
+        sigmas = (alpha if prediction.prediction_type == "negated_flow" else sigma).float()
+        # diffusers' flow classes keep them on the device, and its others on the CPU.
+        return to_device(sigmas, run.request.device) if run and prediction.process == "flow" else sigmas
 
     @property
     def init_noise_sigma(self) -> float:
@@ -190,13 +192,10 @@ class LogSNRScheduler(NoisingScheduler):
     def _restart(self, run: Run, place: int) -> None:
         run.plan, run.state = starting_at(run.plan, place), State(place)
 
-    def _replan(self, run: Run, request: Request) -> None:
-        run.request, run.plan = request, starting_at(self.plan(request).plan, run.state.place)
-
     def _enter_part_way(self, run: Run, place: int) -> None:
         """Move the run's start to the source's level. The loop holds a view of `timesteps`, and so follows."""
-        before = run.plan.timesteps[place].item()
-        self._replan(run, replace(run.request, entry=place // self.order))
+        before, run.request = run.plan.timesteps[place].item(), replace(run.request, entry=place // self.order)
+        run.plan = starting_at(self.plan(run.request).plan, place)
         run.moved = before, run.plan.timesteps[place].item()
         with torch.inference_mode(run.timesteps.is_inference()):
             run.timesteps.copy_(to_device(run.plan.timesteps, run.timesteps.device))
@@ -234,14 +233,20 @@ class LogSNRScheduler(NoisingScheduler):
         return_dict: bool = True,
         per_token_timesteps: Tensor | None = None,
         pred_original_sample: Tensor | None = None,
+        prev_timestep: Tensor | float | None = None,
+        use_clipped_model_output: bool | None = None,
     ) -> SchedulerOutput:
         """The next sample, in this one's dtype, and the denoised estimate.
 
         An `eta` other than 0 takes DDIM's steps with that share of fresh noise. Without a `generator`, fresh noise
-        follows from the run's first sample. The last two arguments are LTX's and Cosmos's.
+        follows from the run's first sample. The last four arguments are LTX's, Cosmos's, unCLIP's and DDIM's.
         """
         run = self._at(timestep, sample, eta)
         plan, place, output = run.plan, run.state.place, model_output
+        if prev_timestep is not None and run.place_of(prev_timestep) != place + 1:
+            raise ValueError("`prev_timestep` must be the next of `scheduler.timesteps`.")
+        if use_clipped_model_output is False and plan.clip:
+            raise ValueError("A clipped estimate is always used; leave `use_clipped_model_output` out.")
         if pred_original_sample is not None:
             output = plan.prediction.from_x0(pred_original_sample, sample, plan.log_snr[place])
         elif per_token_timesteps is not None:
@@ -269,10 +274,22 @@ class LogSNRScheduler(NoisingScheduler):
         if place != run.state.place or (history and history[0].shape != sample.shape):
             self._restart(run, place)
         # Pipelines pass 0 when nobody chose, and only TCD reads that as a choice.
-        if eta != run.request.eta and (eta or (eta is not None and isinstance(run.plan.solver, Overshoot))):
-            self._restart(run, place)
+        eta = eta if isinstance(run.plan.solver, Overshoot) else eta or None
+        starts = place == run.plan.first and not torch.compiler.is_compiling()
+        if eta != run.request.eta or (starts and run.spec is not self.spec):
             self._replan(run, replace(run.request, eta=eta))
         return run
+
+    def _replan(self, run: Run, request: Request) -> None:
+        """Obey `eta`, or a config that was edited after `set_timesteps`, on the levels that the loop already holds."""
+        plan, place = self.plan(request).plan, run.state.place
+        if plan.calls != run.plan.calls:
+            raise ValueError("The config has changed the number of model calls; call `set_timesteps` again.")
+        run.plan = replace(plan, log_snr=run.plan.log_snr, timesteps=run.plan.timesteps, first=place)
+        run.spec, run.request, run.state = self.spec, request, State(place)
+
+    # ChronoEdit crops UniPC's history when it crops the sample. Here a new shape starts the history afresh.
+    model_outputs, last_sample = (), None
 
     # Cosmos reaches into its scheduler for these two: it steps once to read x̂₀, and then takes that step back.
     @property

@@ -85,12 +85,18 @@ def _asked(spec: SchedulerSpec, request: Request) -> diffusers.SchedulerMixin | 
     return scheduler
 
 
+def needs_whole_timesteps(spec: SchedulerSpec, request: Request) -> bool:
+    return spec.noise.clock.counts_steps and (spec.discrete_time or request.caller.whole_timesteps)
+
+
 def source_stops(spec: SchedulerSpec, request: Request) -> Stops | None:
     """None if there is no source, or it cannot take the request. PNDM's second level comes twice."""
     if (scheduler := _asked(spec, request)) is None:
         return None
     clock, timesteps = spec.noise.clock, scheduler.timesteps[:: scheduler.order].float()
-    if spec.source in EULERS:
+    if needs_whole_timesteps(spec, request):
+        timesteps = timesteps.round().long()
+    elif spec.source in EULERS:
         sigmas = as_float64(scheduler.sigmas[: len(timesteps) + 1])
         sigmas = 1 - sigmas if spec.others.get("invert_sigmas") else sigmas
         levels = -2 * (torch.logit(sigmas) if spec.process == "flow" else sigmas.log())

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import diffusers
+from diffusers.configuration_utils import FrozenDict
 
 # As diffusers stores it: JSON values under any names.
 Config = Mapping[str, Any]
@@ -40,6 +41,7 @@ IMPORTABLE = (
     "CogVideoXDPMScheduler",
     "LCMScheduler",
     "TCDScheduler",
+    "UnCLIPScheduler",
 )
 CONSISTENCY = ("LCMScheduler", "TCDScheduler")
 BETA_KEYS = ("beta_start", "beta_end", "beta_schedule", "trained_betas")
@@ -79,7 +81,8 @@ def _name_by_keys(config: Config) -> str:
     everything = [*IMPORTABLE, *(name for name in dir(diffusers) if name.endswith("Scheduler"))]
     fits = [name for name in everything if defaults_of(name) and defaulted <= defaults_of(name).keys() <= keys]
     best = max(fits, key=lambda name: len(defaults_of(name)), default=None)
-    if best and (best in IMPORTABLE or not any(keys <= defaults_of(name).keys() for name in IMPORTABLE)):
+    by_hand = not (defaulted or isinstance(config, FrozenDict))
+    if best and (best in IMPORTABLE or not (by_hand and any(keys <= defaults_of(name).keys() for name in IMPORTABLE))):
         twins = [name for name in fits if defaults_of(name).keys() == defaults_of(best).keys()]
         return best if best in IMPORTABLE else " or ".join(twins)
     # A dict written by hand holds only some keys.

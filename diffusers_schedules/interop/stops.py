@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.interop.request import Request
-from diffusers_schedules.interop.source import Stops, source_stops
+from diffusers_schedules.interop.source import Stops, needs_whole_timesteps, source_stops
 from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.schedules.clock import Clock
@@ -75,7 +75,8 @@ def _as_the_source_would(spec: SchedulerSpec, request: Request) -> Stops | None:
     """For a request that only the source can read, or a run that must meet the source's levels throughout."""
     both = request.timesteps is not None and request.sigmas is not None
     of_flow_pipeline = spec.source == "FlowMatchEulerDiscreteScheduler" and request.caller.is_pipeline
-    wanted = both or request.consistency or request.caller.hands_over or spec.noise.prediction.unscaled
+    follows = request.caller.on_source_levels and spec.grid is None
+    wanted = both or follows or request.consistency or spec.noise.prediction.unscaled
     if not (wanted or (of_flow_pipeline and request.dictates_steps)) or not (stops := source_stops(spec, request)):
         if both:
             raise ValueError("Pass `timesteps` or `sigmas`, not both.")
@@ -98,11 +99,12 @@ def entry_levels(spec: SchedulerSpec, request: Request) -> Tensor | None:
 
 def choose_stops(spec: SchedulerSpec, request: Request) -> Stops:
     flow, grid, clock, span = spec.process == "flow", spec.chosen_grid, spec.noise.clock, spec.span(request.mu)
-    if grid not in (None, AutoGrid()) and (request.consistency or (flow and request.dictates_steps)):
+    dictated = request.consistency or (request.dictates_steps and (flow or spec.noise.prediction.unscaled))
+    if dictated and grid not in (None, AutoGrid()):
         raise ValueError(f"`grid` {spec.grid!r} cannot apply: this call sets its own steps. Leave one of the two out.")
     if stops := _as_the_source_would(spec, request):
         return stops
-    whole = clock.counts_steps and (spec.discrete_time or request.caller.whole_timesteps)
+    whole = needs_whole_timesteps(spec, request)
     if request.dictates_steps or (request.sigmas is not None and (grid is None or not flow)):
         return on_clock(clock, _given(spec, request), whole)
     if (head := entry_levels(spec, request)) is None:

@@ -89,6 +89,8 @@ def test_flow_keys_of_dpm_solver_are_imported():
         (diffusers.AmusedScheduler(3), "Amused"),
         (diffusers.CMStochasticIterativeScheduler(), "CMStochastic"),
         (diffusers.SCMScheduler(), "SCM"),
+        (diffusers.DDIMInverseScheduler(), "DDIMInverse"),
+        (diffusers.IPNDMScheduler(), "IPNDM"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,9 +1,12 @@
 """With an exact denoiser in place of the network, every pipeline has a known right answer."""
 
+import functools
+
 import diffusers
 import pytest
 import tiny
 import torch
+from diffusers.utils.torch_utils import randn_tensor
 from oracles import GAUSSIAN, Mixture, four_schedulers, rms
 from torch.testing import assert_close
 
@@ -21,18 +24,19 @@ def swapped(name, dtype=torch.float32, **options):
     ("dtype", "tolerance"), [(torch.float32, 0.01), (torch.float16, 0.02), (torch.bfloat16, 0.08)], ids=str
 )
 @pytest.mark.parametrize("name", [name for name in tiny.PIPELINES if name != "sd-inpaint"])
-def test_pipeline_solves_the_ode(name, dtype, tolerance):
+def test_pipeline_solves_the_ode(name, dtype, tolerance, monkeypatch):
     pipe, arguments = swapped(name, dtype)
-    if dtype != torch.float32 and name in ("ddpm", "ldm"):
-        # These two pipelines cannot themselves return or draw half precision on every diffusers release.
-        pipe.to(torch.float32)
-        tiny.denoiser_of(pipe).register_forward_hook(lambda module, args, out: type(out)(out.sample.to(dtype)))
+    if name in ("ddpm", "ldm"):
+        # These two draw float32 noise in some releases, and hand their result straight to NumPy, which has no bf16.
+        drawn = functools.partial(randn_tensor, dtype=dtype)
+        monkeypatch.setattr(f"{type(pipe).__module__}.randn_tensor", drawn)
+        monkeypatch.setattr(torch.Tensor, "numpy", lambda self, real=torch.Tensor.numpy: real(self.float()))
     calls = tiny.make_exact(pipe, GAUSSIAN, pipe.scheduler)
     result = tiny.final_state(pipe, arguments, 25)
     start, timesteps = calls[0]
     a, b = pipe.scheduler.prediction.input_scales(pipe.scheduler.log_snr(timesteps.flatten()[0]))
     assert len(calls) == (15 if "strength" in arguments else 25)
-    assert result.dtype == start.dtype
+    assert result.dtype == start.dtype == dtype
     assert rms(result[:2] - start[:2] * 0.5 / torch.hypot(0.5 * a, b)) < tolerance
 
 

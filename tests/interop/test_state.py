@@ -40,10 +40,25 @@ def test_two_threads_share_a_pipeline(name):
 
 def test_another_thread_may_step_through_the_timesteps_that_were_set_last():
     scheduler, noise = ds.LogSNRScheduler(), torch.randn(2, 5)
-    scheduler.set_timesteps(7)
     with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(loop, scheduler, MIXTURE.model(scheduler), noise).result()
-    assert_close(result, loop(scheduler, MIXTURE.model(scheduler), noise, 7))
+        for steps in (7, 3):
+            scheduler.set_timesteps(steps)
+            result = pool.submit(loop, scheduler, MIXTURE.model(scheduler), noise).result()
+            assert_close(result, loop(scheduler, MIXTURE.model(scheduler), noise, steps))
+
+
+def test_eta_does_not_outlast_the_loop_that_passed_it():
+    scheduler, noise = ds.LogSNRScheduler(), torch.randn(2, 5)
+    scheduler.set_timesteps(6)
+    before, noisy, after = (loop(scheduler, MIXTURE.model(scheduler), noise, eta=eta) for eta in (0.0, 1.0, 0.0))
+    assert torch.equal(before, after) and rms(noisy - before) > 0.1
+
+
+def test_a_config_that_is_edited_after_set_timesteps_is_obeyed():
+    scheduler, noise = ds.LogSNRScheduler(), torch.randn(2, 5)
+    expected = loop(scheduler, MIXTURE.model(scheduler), noise, 6)
+    scheduler.config.prediction_type = "sample"
+    assert_close(loop(scheduler, MIXTURE.model(scheduler), noise), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))])

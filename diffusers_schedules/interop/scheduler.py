@@ -250,6 +250,8 @@ class LogSNRScheduler(NoisingScheduler):
         if pred_original_sample is not None:
             output = plan.prediction.from_x0(pred_original_sample, sample, plan.log_snr[place])
         elif per_token_timesteps is not None:
+            if self.order > 1:
+                raise ValueError("`per_token_timesteps` needs a solver with one model call in each step.")
             # diffusers takes the output with the opposite sign in this case.
             output = -output
         noise = None

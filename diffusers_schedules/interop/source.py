@@ -93,7 +93,7 @@ def source_stops(spec: SchedulerSpec, request: Request) -> Stops | None:
     """None if there is no source, or it cannot take the request. PNDM's second level comes twice."""
     if (scheduler := _asked(spec, request)) is None:
         return None
-    clock, timesteps = spec.noise.clock, scheduler.timesteps[:: scheduler.order].float()
+    clock, timesteps = spec.noise.clock, scheduler.timesteps[:: getattr(scheduler, "order", 1)].float()
     if needs_whole_timesteps(spec, request):
         timesteps = timesteps.round().long()
     elif spec.source in EULERS:

@@ -118,6 +118,8 @@ def import_config(config: Config, source: str) -> Config:
     if "beta_schedule" in takes:
         # The β-based classes swap configs, and each has its own defaults for the rest.
         stated = config.keys() - set(config.get("_use_default_values", ()))
+        # That list misses positional arguments and later edits.
+        stated |= {key for key in takes.keys() - set(MODEL_KEYS) if kept[key] != takes[key]}
         # `clip_sample` is on by default, and so says little, except on the curve of pixel and action models.
         stated |= {"clip_sample"} if kept["beta_schedule"] == "squaredcos_cap_v2" else set()
         kept = {key: value for key, value in kept.items() if key in (*stated, *MODEL_KEYS, "original_inference_steps")}

@@ -13,6 +13,7 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 from diffusers.utils import BaseOutput
 from oracles import Mixture
+from PIL import Image
 from tiny import SD_BETAS
 
 import diffusers_schedules as ds
@@ -265,7 +266,7 @@ def kandinsky_img2img():
     pipe._encode_prompt = lambda *_: [torch.zeros(2, 4)] * 3
     embeds = {name: torch.zeros(1, 4) for name in ("image_embeds", "negative_image_embeds")}
     sizes = {"height": 8, "width": 8, "strength": 0.5, "output_type": "pt"}
-    return pipe, embeds | sizes | {"prompt": "cat", "image": torch.zeros(1, 3, 8, 8)}
+    return pipe, embeds | sizes | {"prompt": "cat", "image": Image.new("RGB", (8, 8))}
 
 
 def ddim():

@@ -49,6 +49,12 @@ def test_a_few_steps_are_those_of_the_stock_scheduler(name, steps):
     assert distance(name, steps) < 1e-3
 
 
+def test_per_token_timesteps_refuse_a_solver_that_calls_twice_in_a_step():
+    pipe, arguments = callings.ltx_per_token()
+    with pytest.raises(ValueError, match="per_token_timesteps"):
+        result(pipe, swap(pipe.scheduler, solver="heun"), arguments, 6)
+
+
 def test_one_step_of_pixart_is_the_denoised_estimate():
     assert distance("pixart", 1, timesteps=[400]) < 1e-3
 
@@ -58,6 +64,15 @@ def test_a_prior_samples_the_distribution_that_the_stock_scheduler_does():
     theirs, ours = (result(pipe, s, arguments, 200) for s in (pipe.scheduler, swap(pipe.scheduler)))
     levels = torch.linspace(0.1, 0.9, 5)
     assert_close(ours.quantile(levels), theirs.quantile(levels), atol=0.06, rtol=0)
+
+
+def test_a_prior_starts_where_the_source_starts_it():
+    ours = swap(stock := diffusers.UnCLIPScheduler())
+    for scheduler in (stock, ours):
+        scheduler.set_timesteps(10)
+    ours.set_begin_index(6)
+    ours.add_noise(torch.ones(1), torch.ones(1), ours.timesteps[6:7])
+    assert ours.timesteps[6].item() == pytest.approx(stock.timesteps[6].item(), abs=0.01)
 
 
 def test_a_video_starts_where_the_source_starts_it():

@@ -233,6 +233,13 @@ def test_a_training_loop_reads_the_timesteps_and_sigmas_of_the_source(stock):
     assert_close(ours.sigmas[:1000], stock.sigmas)
 
 
+def test_a_key_that_was_edited_before_the_swap_is_kept():
+    stock = Euler(**SD)
+    stock.register_to_config(timestep_spacing="trailing")
+    (ours := swap(stock)).set_timesteps(2)
+    assert ours.timesteps.tolist() == [999, 499]
+
+
 def test_zero_terminal_snr_in_a_class_that_ignores_it():
     config = {**diffusers.PNDMScheduler(**SD, prediction_type="v_prediction").config, "rescale_betas_zero_snr": True}
     assert ds.LogSNRScheduler.from_config(config | {"_class_name": "PNDMScheduler"}).log_snr(999) == -math.inf

@@ -1,8 +1,7 @@
 """From a spec and a request to a `Plan`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,17 +9,18 @@ import torch
 
 from diffusers_schedules.checks import check_number
 from diffusers_schedules.interop import source
+from diffusers_schedules.interop.defaults import solver_of
 from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.source import Stops
 from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.interop.stock import CONSISTENCY
 from diffusers_schedules.interop.stops import choose_stops
 from diffusers_schedules.schedules.base import as_float64
-from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.solvers.clipping import Clip
 from diffusers_schedules.solvers.distilled import Overshoot
-from diffusers_schedules.solvers.multistep import Adams
-from diffusers_schedules.solvers.plan import Level, Plan, Solver, Step
+from diffusers_schedules.solvers.guided import DampedAdams
+from diffusers_schedules.solvers.multistep import Adams, ToEstimate
+from diffusers_schedules.solvers.plan import Plan, Solver
 from diffusers_schedules.solvers.single_step import DDIM, DDPM, Euler
 
 # A good model's early estimates overshoot the range a little, and clipping those bends its path.
@@ -34,14 +34,6 @@ class Planned(NamedTuple):
 
     plan: Plan
     init_noise_sigma: float
-
-
-class AdamsToEstimate(Adams):
-    """For calls that end at much noise however many they are, as Stable Audio's do: too far to extrapolate."""
-
-    def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
-        *steps, last = super().steps(levels, prediction)
-        return [*steps, Step(last.remember, 0.0, [0.0], denoised=1.0)]
 
 
 def _ends_in_a_leap(stops: Stops) -> bool:
@@ -60,13 +52,13 @@ def clip_for(spec: SchedulerSpec, solver: Solver, latent: bool = False) -> Clip 
     # A latent model's config may say `clip_sample` only because that is diffusers' default.
     if bound == 1 and (latent or spec.others.get("beta_schedule") == "scaled_linear"):
         return None
-    return Clip(bound, CLIP_MARGIN * bound if isinstance(solver, Adams) else bound)
+    return Clip(bound, CLIP_MARGIN * bound if isinstance(solver, Adams | DampedAdams | ToEstimate) else bound)
 
 
 def _with_eta(spec: SchedulerSpec, solver: Solver, eta: float | None) -> Solver:
     if not eta or isinstance(solver, Overshoot):
         return solver
-    if isinstance(solver, DDIM | Euler) or (spec.solver is None and isinstance(solver, Adams)):
+    if isinstance(solver, DDIM | Euler) or (spec.solver is None and isinstance(solver, Adams | DampedAdams)):
         return DDIM(eta)
     raise ValueError(f"`eta` cannot apply to the solver {type(solver).__name__}; leave it out, or pass solver='ddim'.")
 
@@ -109,9 +101,7 @@ def plan_over(spec: SchedulerSpec, request: Request, stops: Stops, solver: Solve
 def plan_run(spec: SchedulerSpec, request: Request) -> Planned:
     """A pipeline asks for the same run for image after image, so plans are kept."""
     if not request.count:
-        return plan_over(
-            spec, request, training_stops(spec), _with_eta(spec, spec.chosen_solver or Adams(), request.eta)
-        )
+        return plan_over(spec, request, training_stops(spec), _with_eta(spec, solver_of(spec), request.eta))
     _check(spec, request)
     replayed = source.own_solver(spec, request)
     if spec.solver is None and spec.grid is None:
@@ -119,9 +109,9 @@ def plan_run(spec: SchedulerSpec, request: Request) -> Planned:
     stops = source.source_stops(spec, request) if replayed and spec.grid is None else None
     if stops is None or not (stops.log_snr.diff() >= 0).all():
         stops = choose_stops(spec, request)
-    solver = _with_eta(spec, spec.chosen_solver or replayed or Adams(), request.eta)
-    if type(solver) is Adams and _ends_in_a_leap(stops):
-        solver = AdamsToEstimate(**asdict(solver))
+    solver = _with_eta(spec, replayed if replayed and spec.solver is None else solver_of(spec, request.mu), request.eta)
+    if isinstance(solver, Adams | DampedAdams) and _ends_in_a_leap(stops):
+        solver = ToEstimate(solver)
     return plan_over(spec, request, stops, solver)
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from diffusers_schedules.interop.defaults import grid_of
 from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.source import Stops, needs_whole_timesteps, source_stops
 from diffusers_schedules.interop.spec import SchedulerSpec
@@ -105,11 +106,15 @@ def choose_stops(spec: SchedulerSpec, request: Request) -> Stops:
     if stops := _as_the_source_would(spec, request):
         return stops
     whole = needs_whole_timesteps(spec, request)
-    if request.dictates_steps or (request.sigmas is not None and (grid is None or not flow)):
+    # The even ramp that flow pipelines always pass stands only for a solver that the user chose.
+    own_grid = flow and (grid is not None or (request.caller.is_pipeline and spec.solver is None))
+    if request.dictates_steps or (request.sigmas is not None and not own_grid):
         return on_clock(clock, _given(spec, request), whole)
     if (head := entry_levels(spec, request)) is None:
-        levels = _spread(grid or AutoGrid(), request.count, span)
+        levels = _spread(grid_of(spec, request.mu), request.count, span)
     else:
-        tail = _spread(grid or AutoGrid(), request.count - request.first_step, span._replace(noisy=head[-1].item()))
+        tail = _spread(
+            grid_of(spec, request.mu), request.count - request.first_step, span._replace(noisy=head[-1].item())
+        )
         levels = torch.cat([head[:-1], tail])
     return on_clock(clock, to_clean_end(levels), whole)

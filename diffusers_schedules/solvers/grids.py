@@ -48,22 +48,27 @@ class Grid(ABC):
 
 @dataclass(frozen=True)
 class AutoGrid(Grid):
-    """Even in u, with σ = `middle`·(u/(1 − u))^`spread`: few steps stay at high noise, and more reach further down."""
+    """Even in u, with σ = `middle`·(u/(1 − u))^`spread`: few steps stay at high noise, and more reach further down.
+
+    `reach` is the length of the final step, in steps.
+    """
 
     middle: float = 3.5
     spread: float = 2.0
+    reach: float | None = None
 
     def __post_init__(self) -> None:
         check_number("middle", self.middle, above=0)
         check_number("spread", self.spread, above=0)
+        check_number("reach", 1 if self.reach is None else self.reach, above=0)
 
     def levels(self, count: int, span: Span) -> Tensor:
         centre, width, noisy = -2 * math.log(self.middle), 2 * self.spread, span.capped(NOISY_ENOUGH)
         # A shift moves the noisy end alone: however large the image, its finest detail forms at the same levels.
         shift = max(span.shift, (noisy - span.clean) / 2)
         first, floor = (1 / (1 + math.exp((end - centre) / width)) for end in (noisy - shift, span.clean))
-        # The final step, in steps. A short run does better to spend its calls higher up, and leap at the end.
-        reach = 1 + 3 / max(count, 4)
+        # A short run does better to spend its calls higher up, and leap at the end.
+        reach = self.reach or 1 + 3 / max(count, 4)
         last = max(floor, first * reach / (count - 1 + reach))
         return centre - width * torch.logit(_even(first, last, count)) + _even(shift, 0, count)
 

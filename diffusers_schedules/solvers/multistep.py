@@ -77,6 +77,17 @@ class Adams(Solver):
 
 
 @dataclass(frozen=True)
+class ToEstimate(Solver):
+    """`solver`, ending at the last x̂₀. For calls that end at much noise however many they are, as Stable Audio's do."""
+
+    solver: Solver
+
+    def steps(self, levels: Sequence[Level], prediction: Prediction) -> list[Step]:
+        *steps, last = self.solver.steps(levels, prediction)
+        return [*steps, Step(last.remember, 0.0, [0.0], denoised=1.0)]
+
+
+@dataclass(frozen=True)
 class DPMSolver(Solver):
     """DPM-Solver++ 2M (Lu 2022): x̂₀ is extrapolated linearly in log-SNR to the middle of the step."""
 

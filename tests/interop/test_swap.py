@@ -63,6 +63,15 @@ def test_a_strength_in_a_loop_of_ones_own(stock, steps, first, expected, solver)
     assert rms(loop(ours, GAUSSIAN.model(ours), start) - start * 0.5 / torch.hypot(0.5 * a, b)) < 0.03
 
 
+def test_a_copy_of_timesteps_that_have_moved_is_named():
+    ours, noise = swap(Euler(**SD)), torch.randn(1, 8)
+    ours.set_timesteps(30)
+    copied = ours.timesteps[21:].clone()
+    ours.set_begin_index(21)
+    with pytest.raises(ValueError, match="slice"):
+        ours.step(noise, copied[0], ours.add_noise(noise, noise, copied[:1]))
+
+
 def test_a_strength_that_leaves_no_step_is_named():
     pipe, arguments = tiny.PIPELINES["sd-img2img"]()
     with pytest.raises(ValueError, match="strength"):

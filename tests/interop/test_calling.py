@@ -1,6 +1,7 @@
 """Each way in which a pipeline calls its scheduler gives the stock scheduler's result, or a refusal."""
 
 import json
+import math
 
 import callings
 import diffusers
@@ -130,8 +131,12 @@ def test_a_pipeline_that_cannot_work_is_refused_when_it_sets_the_timesteps(name,
 
 
 def test_a_dynamic_shift_with_no_mu_is_refused():
-    with pytest.raises(ValueError, match="use_dynamic_shifting"):
-        swap(callings.Flow(use_dynamic_shifting=True)).set_timesteps(10)
+    stock = callings.Flow(use_dynamic_shifting=True)
+    with pytest.raises(ValueError, match="use_dynamic_shifting=False"):
+        swap(stock).set_timesteps(10)
+    stock.set_timesteps(sigmas=[1.0, 0.5], mu=1.0)
+    (fixed := swap(stock, use_dynamic_shifting=False, shift=math.e)).set_timesteps(sigmas=[1.0, 0.5])
+    assert_close(fixed.timesteps, stock.timesteps)
 
 
 def test_a_config_saved_by_flax(tmp_path):

@@ -23,20 +23,26 @@ def crops(count, side, seed):
         yield photograph.resize((side, side), Image.Resampling.BICUBIC, (left, top, left + size, top + size))
 
 
-class Judge:
-    """Scores images against 1,000 crops that training never drew. DINOv2 sees them at 112 px, to be quick."""
+class QuickFeatures:
+    """DINOv2's features of small images, which it sees at 112 px, to be quick."""
 
-    def __init__(self, side):
+    def __init__(self):
         self.features = Features(os.environ.get("FEATURE_MODEL", FEATURE_MODEL), DEVICE)
         self.features.processor.do_resize = self.features.processor.do_center_crop = False
-        path = CACHE / f"photographs-{side}.pt"
+
+    def __call__(self, images):
+        images = [image.resize((112, 112), Image.Resampling.BICUBIC) for image in images]
+        return torch.cat([self.features(images[start : start + 50]) for start in range(0, len(images), 50)])
+
+
+class Judge:
+    """Scores images against 1,000 crops that training never drew."""
+
+    def __init__(self, side):
+        self.encode, path = QuickFeatures(), CACHE / f"photographs-{side}.pt"
         self.real = torch.load(path) if path.exists() else self.encode(list(crops(1000, side, seed=1)))
         if not path.exists():
             torch.save(self.real, path)
-
-    def encode(self, images):
-        images = [image.resize((112, 112), Image.Resampling.BICUBIC) for image in images]
-        return torch.cat([self.features(images[start : start + 50]) for start in range(0, len(images), 50)])
 
     def __call__(self, images):
         return frechet_distance(self.encode(to_images(images)), self.real)

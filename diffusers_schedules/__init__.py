@@ -98,6 +98,7 @@ _LAZY = {
     "TrainingSettings": "training.settings",
     "train": "training.trainer",
     "validation_loss": "losses.validation",
+    "compare": "evaluation.compare",
     "evaluate": "evaluation.evaluate",
     "plot": "evaluation.plots",
 }

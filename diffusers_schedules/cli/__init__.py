@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "Train or fine-tune a diffusion model.",
     "sample": "Write images from a model.",
     "tune": "Fit a few-step sampler to a model.",
+    "compare": "Measure schedulers against the converged images of a model.",
     "evaluate": "Measure a model against real images.",
 }
 INTERRUPTED = 130

@@ -82,14 +82,18 @@ def sample(
     if max_calls != DEFAULT_MAX_CALLS:
         raise ValueError("`max_calls` has no effect without a `tolerance`; leave it out.")
     steps = DEFAULT_STEPS if num_inference_steps is None else num_inference_steps
-    request = Request(steps, noise.device, caller=Caller(whole_timesteps=looks_timesteps_up(model)))
     scheduler = copy.copy(scheduler)
-    run = scheduler.start(request, scheduler.plan(request))
-    state = noise * run.init_noise_sigma
-    for timestep in run.timesteps:
+    if isinstance(scheduler, LogSNRScheduler):
+        request = Request(steps, noise.device, caller=Caller(whole_timesteps=looks_timesteps_up(model)))
+        scheduler.start(request, scheduler.plan(request))
+    else:
+        # `compare` puts stock schedulers into our pipelines.
+        scheduler.set_timesteps(steps, noise.device)
+    state = noise * getattr(scheduler, "init_noise_sigma", 1)
+    for timestep in scheduler.timesteps:
         output = call_model(model, state, timestep.expand(len(state)), **conditioning)
         state = scheduler.step(output, timestep, state, generator=generator, return_dict=False)[0]
-    return Solution(state, Report(run.plan.calls, 0, True))
+    return Solution(state, Report(len(scheduler.timesteps), 0, True))
 
 
 @torch.no_grad()

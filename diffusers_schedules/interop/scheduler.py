@@ -165,6 +165,10 @@ class LogSNRScheduler(NoisingScheduler):
         return math.exp(-self.span().noisy / 2) if self.prediction.prediction_type == "score" else 1.0
 
     @property
+    def request(self) -> Request:
+        return self._running().request
+
+    @property
     def num_inference_steps(self) -> int | None:
         run = self._runs.run
         return run and -(-run.plan.calls // self.order)

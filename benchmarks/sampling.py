@@ -43,7 +43,7 @@ class MixtureNetwork(diffusers.UNet2DModel):
     """The exact epsilon of 32 Gaussians with the 1/f spectrum of photographs, in a UNet's clothes."""
 
     def forward(self, sample, timestep):
-        spectrum, frequency = Spectrum((3, 32, 32), sample.device), torch.arange(32.0)
+        spectrum, frequency = Spectrum((3, 32, 32), 32, sample.device), torch.arange(32.0)
         spread = (5 / (1 + torch.hypot(frequency[:, None], frequency)) ** 1.2).to(sample.device)
         means = torch.randn(32, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(sample.device) * spread
         alpha_bar = LINEAR.log_snr(timestep).sigmoid().item()
@@ -178,7 +178,7 @@ def main():
     seconds = {"image, UniPC at 10": bench.seconds_per_image(bench.stock("UniPC"), 10)}
     if not args.no_tuning:
         for group in ([4, 10], [5]):
-            tuned, seconds[f"tuning for {group}"] = bench.tuned(group, ds.interop.tune.DEFAULT_BUDGET)
+            tuned, seconds[f"tuning for {group}"] = bench.tuned(group, None)
             rows += [bench.errors("tuned", tuned, calls, args.noises) for calls in group]
         seconds["image, tuned at 5"] = bench.seconds_per_image(tuned, 5)
     if args.large_budget:

@@ -79,6 +79,7 @@ def test_pipelines_and_tuning_in_half_precision(name, dtype):
     tuned.set_timesteps(3, "cuda", **({"sigmas": [1, 2 / 3, 1 / 3], "mu": 0.5} if name == "flux" else {}))
     with no_synchronisation():
         loop(tuned, network, truth)
+    assert tuned._running().plan.correction
 
 
 def test_a_refined_sampler_never_waits_for_the_gpu():
@@ -87,6 +88,7 @@ def test_a_refined_sampler_never_waits_for_the_gpu():
     scheduler.set_timesteps(3, "cuda")
     with no_synchronisation():
         result = loop(scheduler, network, noise)
+    assert scheduler._running().plan.correction
     assert_close(result.cpu(), loop(scheduler, network, noise.cpu(), 3), atol=1e-2, rtol=1e-2)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from diffusers_schedules.cli import arguments
 from diffusers_schedules.evaluation.loading import class_numbers
-from diffusers_schedules.interop.tune import DEFAULT_BUDGET, tune
+from diffusers_schedules.interop.tune import tune
 from diffusers_schedules.training.files import write_whole
 
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     add = parser.add_argument
     add("--num_inference_steps", type=int, nargs="+", required=True, help="One or more step counts.")
-    add("--budget", type=int, default=DEFAULT_BUDGET, help=f"Model calls, per image. Default: {DEFAULT_BUDGET}.")
+    add("--budget", type=int, help="Model calls, per image. Default: 750 to 12,000, fewer for larger images.")
     add("--batch_size", type=int, help="Default: 16 for pixel models, 2 for latent ones.")
     add("--output_dir", type=Path, default=Path("tuned-scheduler"), help="Default: tuned-scheduler.")
     add("--overwrite_output_dir", action="store_true", help="Replace a scheduler that is already there.")

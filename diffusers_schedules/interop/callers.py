@@ -38,6 +38,7 @@ REFUSED = {
 }
 AUTOENCODERS = ("vae", "vqvae", "movq")
 ENTRY_POINTS, MAX_DEPTH = ("__call__", "invert", "generate_mask"), 8
+PIXELS_PER_LATENT = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Caller:
 
     With `on_source_levels`, a step's number stands for the source's level at that step. With `unscaled`, it takes the
     sample to be x₀ + σ·ε.
+    `latent_size` is the channels, height and width of one frame's latent, which packed tokens do not show.
     """
 
     is_pipeline: bool = False
@@ -56,6 +58,7 @@ class Caller:
     latent: bool = False
     unscaled: bool = False
     whole_timesteps: bool = False
+    latent_size: tuple[int, int, int] | None = None
 
 
 def looks_timesteps_up(model: object) -> bool:
@@ -100,4 +103,14 @@ def _describe(pipe: ConfigMixin, arguments: Mapping[str, object]) -> Caller:
         latent=any(name in parts for name in AUTOENCODERS),
         unscaled=bool(names & UNSCALED),
         whole_timesteps=bool(names & WHOLE_TIMESTEPS) or looks_timesteps_up(parts.get("unet")),
+        latent_size=_latent_size(parts, arguments.get("height"), arguments.get("width")),
     )
+
+
+def _latent_size(parts: dict[str, object], height: object, width: object) -> tuple[int, int, int] | None:
+    config = getattr(parts.get("vae"), "config", {})
+    channels = config.get("latent_channels") or config.get("z_dim")
+    scale = next((parts[name] for name in PIXELS_PER_LATENT if name in parts), None)
+    if isinstance(channels, int) and isinstance(scale, int) and isinstance(height, int) and isinstance(width, int):
+        return channels, height // scale, width // scale
+    return None

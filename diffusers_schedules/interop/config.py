@@ -11,6 +11,7 @@ from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.specs import spec_of
+from diffusers_schedules.tuning import migration
 
 FORMAT_VERSION = 3
 # Every β-based stock class raises on this value, where it would otherwise fall back to linear betas.
@@ -67,6 +68,8 @@ def _migrated(config: Config) -> Config:
     if config["format_version"] < 3:
         # These formats wrote the default solver and grid out, as if the user had chosen them.
         config = {**config, **{k: None for k, v in (("solver", "adams"), ("grid", "auto")) if config.get(k) == v}}
+        if config.get("tuned") is not None:
+            config = {**config, "tuned": migration.migrated(config["tuned"])}
     return config
 
 

@@ -1,184 +1,210 @@
-"""Using a pipeline as a denoiser, so that its guidance, conditioning and latent packing all stay its own."""
+"""Whole runs of a pipeline, so that its guidance, conditioning, offloading and step numbers all stay its own."""
 
-import copy
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import TypeVar
 
 import numpy as np
 import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object, parse_flag_from_env
+from diffusers import DiffusionPipeline
 from torch import Tensor
 
 from diffusers_schedules.interop.planning import Planned
 from diffusers_schedules.interop.request import Request
-from diffusers_schedules.interop.run import Run
-from diffusers_schedules.interop.scheduler import CPU, LogSNRScheduler
-from diffusers_schedules.interop.step_output import StepOutput
-from diffusers_schedules.interop.tuned import request_of
-from diffusers_schedules.solvers.denoiser import Estimate
+from diffusers_schedules.interop.scheduler import LogSNRScheduler
+from diffusers_schedules.solvers import stepping
+from diffusers_schedules.solvers.plan import Plan
 
-DENOISERS = ("unet", "transformer")
-CONDITIONS = ("prompt", "prompt_embeds", "class_labels")
-SET_BY_TUNING = ("generator", "latents", "timesteps", "sigmas", "num_images_per_prompt", "tolerance")
+CONDITIONS = ("prompt", "prompt_embeds", "class_labels", "image")
+IMAGES = ("image", "control_image")
+SET_BY_TUNING = (
+    *("generator", "latents", "timesteps", "sigmas", "tolerance", "denoising_start", "denoising_end"),
+    *("num_images_per_prompt", "num_videos_per_prompt"),
+)
+# From this many prompts up, a quarter are kept for the held-out batches.
+FEWEST_SPLIT = 8
 
-OnStep = Callable[[Tensor, Tensor], Tensor]
+Planner = Callable[[Request], Planned]
+Kept = TypeVar("Kept")
 
 
 class _Finished(Exception):
     """Leaves the pipeline before it decodes anything."""
 
 
-class _Spy(LogSNRScheduler):
-    """Hands the pipeline chosen timesteps, and each (model output, sample) to a function that gives the next sample."""
+@dataclass
+class Record:
+    """The sample at each call and then the result, and x̂₀ at each call, on the CPU."""
 
-    on_step: OnStep
-    on_request: Callable[[Request], Tensor]
+    request: Request
+    plan: Plan
+    samples: list[Tensor] = field(default_factory=list)
+    denoised: list[Tensor] = field(default_factory=list)
 
-    def start(self, request: Request, planned: Planned) -> Run:
-        run = super().start(request, planned)
-        run.shown = self.on_request(request).to(request.device)
-        return run
+
+class _Recorder(LogSNRScheduler):
+    """Follows the plan that `planner` makes, and keeps a `record` of the run."""
+
+    def __init__(self, like: LogSNRScheduler, planner: Planner, on_call: Callable[[], object]) -> None:
+        super().__init__()
+        self._adopt(like.spec)
+        self.planner, self.on_call = planner, on_call
+
+    def plan(self, request: Request) -> Planned:
+        if request.timesteps or request.caller.strength < 1:
+            raise _cannot_tune()
+        planned = self.planner(request)
+        self.record = Record(request, planned.plan)
+        return planned
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
-        raise ValueError("`tune` needs a pipeline that starts from pure noise; tune the text-to-image pipeline.")
+        raise _cannot_tune()
 
-    def step(  # type: ignore[override]
-        self,
-        model_output: Tensor,
-        timestep: Any,
-        sample: Tensor,
-        eta: float = 0.0,
-        generator: Any = None,
-        return_dict: bool = True,
-    ) -> Any:
-        return StepOutput(self.on_step(model_output, sample).to(sample), lambda: sample)
+    @wraps(LogSNRScheduler.step)
+    def step(self, model_output, timestep, sample, *args, **kwargs):  # type: ignore[no-untyped-def]
+        record, output = self.record, super().step(model_output, timestep, sample, *args, **kwargs)
+        if self.step_index != len(record.samples) + 1 or kwargs.get("per_token_timesteps") is not None:
+            raise ValueError("`tune` needs a pipeline that takes each step once, at one noise level.")
+        record.denoised.append(stepping.denoised(record.plan, len(record.samples), model_output, sample).float().cpu())
+        record.samples.append(sample.float().cpu().clone())
+        self.on_call()
+        if len(record.samples) == record.plan.calls:
+            record.samples.append(output[0].float().cpu())
+            raise _Finished
+        return output
+
+
+def _cannot_tune() -> ValueError:
+    return ValueError(
+        "`tune` needs a pipeline that starts from pure noise and leaves the timesteps to its scheduler. "
+        "A text-to-image pipeline's fit serves img2img too."
+    )
+
+
+def _replaying(encode: Callable[..., object], answers: list[object]) -> Callable[..., object]:
+    """A pipeline encodes the same prompts in the same order on every run, so the first run's answers serve."""
+    known = list(answers)
+
+    def replay(*args: object, **kwargs: object) -> object:
+        if not known:
+            answers.append(encode(*args, **kwargs))
+        return known.pop(0) if known else answers[-1]
+
+    return replay
+
+
+@contextmanager
+def _wearing(pipe: DiffusionPipeline, **attributes: object) -> Iterator[None]:
+    """Hooks and callbacks may hold the pipeline itself, so it is not copied. Its config is never touched."""
+    before = dict(vars(pipe))
+    vars(pipe).update(attributes)
+    try:
+        yield
+    finally:
+        vars(pipe).clear()
+        vars(pipe).update(before)
+        pipe.maybe_free_model_hooks()
 
 
 class Driver:
-    """Runs numbered batches through a shallow copy of a pipeline; the user's own is never changed."""
+    """Runs numbered batches, each with its own noise and prompts. Held-out batches have negative numbers."""
 
     def __init__(
         self,
-        pipe: Any,
-        config: Any,
+        pipe: DiffusionPipeline,
+        scheduler: LogSNRScheduler,
         batch_size: int,
         seed: int,
-        arguments: dict[str, Any],
-        on_calls: Callable[[int], Any],
+        arguments: dict[str, object],
     ) -> None:
-        takes = inspect.signature(pipe.__call__).parameters
+        self.takes = inspect.signature(pipe.__call__).parameters
         for name in arguments:
-            if name in SET_BY_TUNING or name not in takes:
+            if name in SET_BY_TUNING or name not in self.takes:
                 reason = "sets it itself" if name in SET_BY_TUNING else f"cannot pass it to {type(pipe).__name__}"
                 raise ValueError(f"Leave `{name}` out: tuning {reason}.")
-        self.arguments = {k: [v] if k == "prompt" and isinstance(v, str) else v for k, v in arguments.items()}
-        given = [len(self.arguments[name]) for name in CONDITIONS if self.arguments.get(name) is not None]
-        if given == [0] or (not given and "batch_size" not in takes):
-            wanted = " or ".join(f"`{name}`" for name in CONDITIONS if name in takes)
+        self.arguments = dict(arguments)
+        self.condition = next((name for name in CONDITIONS if arguments.get(name) is not None), None)
+        given = arguments[self.condition] if self.condition else []
+        if not isinstance(given, list | tuple | Tensor):
+            given = self.arguments[str(self.condition)] = [given]
+        if not len(given) and (self.condition or "batch_size" not in self.takes):
+            wanted = " or ".join(f"`{name}`" for name in CONDITIONS if name in self.takes)
             raise ValueError(f"Pass {wanted} to `tune`: a list like those that you will sample with.")
-        self.conditions = given[0] if given else 0
-        self.batch_size, self.seed, self.on_calls = batch_size, seed, on_calls
-        self.shape_can_change = "height" in takes
-        self.request: list[float] = []
-        self.pipe = copy.copy(pipe)
-        self.pipe.set_progress_bar_config(disable=True)
-        self.pipe.scheduler = self.spy = _Spy.from_config(config)
-        self._skipping = False
-        for name in DENOISERS:
-            if isinstance(model := getattr(pipe, name, None), torch.nn.Module):
-                vars(self.pipe)[name] = self._skippable(model)
+        self.pipe, self.scheduler, self.batch_size, self.seed = pipe, scheduler, batch_size, seed
+        self.conditions = len(given)
+        self.encoded: dict[tuple[int, ...], list[object]] = {}
+        self.on_calls: Callable[[int], object] = int
 
-    def _skippable(self, model: torch.nn.Module) -> torch.nn.Module:
-        """The same weights, behind a `forward` that repeats its last answer while nobody is listening."""
-        twin = copy.copy(model)
-        last: list[Any] = []
+    def _chosen(self, batch: int) -> tuple[int, ...]:
+        """The prompts go round in fixed groups, so that each group is encoded once."""
+        pool = list(range(self.conditions))
+        if self.conditions >= FEWEST_SPLIT and self.condition != "class_labels":
+            pool = [index for index in pool if (index % 4 == 3) == (batch < 0)]
+        first = batch % max(1, -(-len(pool) // self.batch_size)) * self.batch_size
+        return tuple(pool[(first + place) % len(pool)] for place in range(self.batch_size)) if pool else ()
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if not (self._skipping and last):
-                last[:] = [model.forward(*args, **kwargs)]
-            return last[0]
-
-        vars(twin)["forward"] = forward
-        return twin
-
-    def _batch_arguments(self, batch: int) -> dict[str, Any]:
-        """Held-out batches have negative numbers, and keep a quarter of the prompts to themselves if there are 8."""
+    def _arguments(self, batch: int) -> dict[str, object]:
         entropy = np.random.SeedSequence([self.seed, abs(batch), batch < 0]).generate_state(1)[0]
         arguments = {**self.arguments, "generator": torch.Generator().manual_seed(int(entropy))}
-        if not self.conditions:
+        if not (chosen := list(self._chosen(batch))):
             return arguments | {"batch_size": self.batch_size}
-        pool = list(range(self.conditions))
-        if self.conditions >= 8 and "class_labels" not in self.arguments:
-            pool = [index for index in pool if (index % 4 == 3) == (batch < 0)]
-        chosen = [pool[(batch * self.batch_size + place) % len(pool)] for place in range(self.batch_size)]
         for name, value in self.arguments.items():
-            listed = isinstance(value, list | tuple | Tensor) and len(value) == self.conditions
-            if listed and ("prompt" in name or name in ("class_labels", "image", "control_image")):
-                arguments[name] = value[chosen] if isinstance(value, Tensor) else [value[index] for index in chosen]
-        if isinstance(arguments.get("negative_prompt"), str):
-            arguments["negative_prompt"] = [arguments["negative_prompt"]] * self.batch_size
+            if "prompt" in name and isinstance(value, str):
+                arguments[name] = [value] * self.batch_size
+            elif not ("prompt" in name or name in (*IMAGES, self.condition)):
+                continue
+            elif isinstance(value, Tensor) and len(value) == self.conditions:
+                arguments[name] = value[chosen]
+            elif isinstance(value, list | tuple) and len(value) == self.conditions:
+                arguments[name] = [value[index] for index in chosen]
         return arguments
 
-    def _drive(self, batch: int, steps: int, on_request: Callable[..., Tensor], on_step: OnStep) -> None:
-        self.spy.on_request, self.spy.on_step = on_request, on_step
-        with suppress(_Finished):
-            self.pipe(num_inference_steps=steps, **self._batch_arguments(batch))
-            raise ValueError(f"{type(self.pipe).__name__} did not run all its steps, so it cannot be tuned this way.")
+    def run(self, batch: int, steps: int, planner: Planner) -> Record:
+        recorder = _Recorder(self.scheduler, planner, lambda: self.on_calls(self.batch_size))
+        attributes: dict[str, object] = {"scheduler": recorder, "_progress_bar_config": {"disable": True}}
+        if hasattr(self.pipe, "encode_prompt"):
+            answers = self.encoded.setdefault(self._chosen(batch), [])
+            attributes["encode_prompt"] = _replaying(self.pipe.encode_prompt, answers)
+        with _wearing(self.pipe, **attributes), suppress(_Finished):
+            self.pipe(num_inference_steps=steps, **self._arguments(batch))
+            raise ValueError(f"{type(self.pipe).__name__} did not run all its steps, so it cannot be tuned.")
+        return recorder.record
 
-    def run(
-        self, batch: int, scheduler: LogSNRScheduler, steps: int, own_grid: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The samples and model outputs at each call of a whole run, and its result.
+    def runs(
+        self, batches: Sequence[int], steps: int, planner: Planner, keep: Callable[[int, Record], Kept]
+    ) -> list[Kept]:
+        """What `keep` takes from each batch. Under `accelerate launch`, each process runs a share and gets them all."""
+        rank, processes = 0, process_count()
+        if processes > 1:
+            rank = PartialState().process_index
+        kept = [(batch, keep(batch, self.run(batch, steps, planner))) for batch in batches[rank::processes]]
+        by_batch = dict(gather_object(kept) if processes > 1 else kept)
+        return [by_batch[batch] for batch in batches]
 
-        With `own_grid` the scheduler places its steps, whatever `sigmas` the pipeline asks for.
-        """
-        samples: list[Tensor] = []
-        outputs: list[Tensor] = []
+    @contextmanager
+    def without_caches(self) -> Iterator[None]:
+        """A cache of a transformer's blocks is an approximation, which a reference must not share."""
+        cached = {part: part._cache_config for part in self.pipe.components.values() if _has_cache(part)}
+        for part in cached:
+            part.disable_cache()
+        try:
+            yield
+        finally:
+            for part, config in cached.items():
+                part.enable_cache(config)
 
-        def on_request(request: Request) -> Tensor:
-            self.request = request_of(request)
-            request = replace(
-                request, device=CPU, num_inference_steps=steps, sigmas=None if own_grid else request.sigmas
-            )
-            return scheduler.start(request, scheduler.plan(request)).timesteps
 
-        def on_step(output: Tensor, sample: Tensor) -> Tensor:
-            result = scheduler.step(output, scheduler.timesteps[len(outputs)], sample).prev_sample
-            samples.append(sample.float().cpu())
-            outputs.append(output.float().cpu())
-            self.on_calls(self.batch_size)
-            if len(outputs) < len(scheduler.timesteps):
-                return result
-            if not result.isfinite().all() and own_grid:
-                raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
-            samples.append(result.float().cpu())
-            raise _Finished
+def _has_cache(part: object) -> bool:
+    return getattr(part, "is_cache_enabled", False)
 
-        self._skipping = False
-        self._drive(batch, steps, on_request, on_step)
-        self.batch_rows = len(samples[-1])
-        return torch.stack(samples[:-1]), torch.stack(outputs), samples[-1]
 
-    def __call__(self, sample: Tensor, log_snr: Tensor) -> Estimate:
-        """The pipeline as a `Denoiser` of the first batches' samples."""
-        timestep = self.spy.clock.timesteps(log_snr).item()
-        outputs = [self.output_at(batch, part, timestep) for batch, part in enumerate(sample.split(self.batch_rows))]
-        return Estimate(self.spy.prediction, torch.cat(outputs), sample, log_snr)
-
-    def output_at(self, batch: int, sample: Tensor, timestep: float) -> Tensor:
-        """The model's output for any sample: a two-step run whose first step is skipped and leads to `sample`."""
-        answer = []
-
-        def on_step(output: Tensor, _: Tensor) -> Tensor:
-            if self._skipping:
-                self._skipping = False
-                return sample
-            answer.append(output.float().cpu())
-            raise _Finished
-
-        self._skipping = True
-        self._drive(batch, 2, lambda *_: torch.tensor([timestep, timestep]), on_step)
-        self.on_calls(self.batch_size)
-        return answer[0]
+def process_count() -> int:
+    # Making accelerate's state is not undone, so a lone process leaves it alone.
+    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return PartialState(parse_flag_from_env("ACCELERATE_USE_CPU")).num_processes if launched else 1

@@ -1,79 +1,161 @@
-"""`tune`: references, a search over grids, and a check on held-out noise."""
+"""`tune`: references, a fit for each step count, and a check on held-out noise."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from diffusers import DiffusionPipeline
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.interop.driver import Driver
+from diffusers_schedules.interop.callers import AUTOENCODERS
+from diffusers_schedules.interop.driver import Driver, Planner, Record, process_count
+from diffusers_schedules.interop.planning import Planned, plan_run
 from diffusers_schedules.interop.request import Request
-from diffusers_schedules.interop.scheduler import CPU, LogSNRScheduler
-from diffusers_schedules.interop.tuned import TunedScheduler, first_order_plan
-from diffusers_schedules.solvers.plan import Plan
+from diffusers_schedules.interop.tuned import TunedScheduler, fitted_plan, sigmas_of
 from diffusers_schedules.tuning import stored
 from diffusers_schedules.tuning.errors import rmse
-from diffusers_schedules.tuning.fit import Fitter
-from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.sampler import Fit
-from diffusers_schedules.tuning.search import search_grid, starting_grids
+from diffusers_schedules.tuning.fit import ROUNDS, fit_sampler
+from diffusers_schedules.tuning.layout import Layout
+from diffusers_schedules.tuning.reference import Reference, tile_size, tiles
+from diffusers_schedules.tuning.sampler import Fit, Scope
 from diffusers_schedules.tuning.spectrum import Spectrum
 
-DEFAULT_BUDGET = 5000
-MAX_STEP_COUNTS = 8
+# The default budget at Flux's 1,024 px, and the numbers in such a sample. A smaller sample teaches less and costs less.
+LARGE_BUDGET, LARGE_SAMPLE, MAX_DEFAULT_BUDGET = 750, 16 * 128 * 128, 12_000
 REFERENCE_STEPS = 24
-# The share of the budget that goes to reference trajectories.
-REFERENCE_SHARE = 0.45
-MAX_REFERENCE_BYTES = 2**30
-HELD_OUT_SHARE = 1 / 6
-# Refiners remove grain, which RMSE barely sees, so a refined fit is kept unless its RMSE is this many times higher.
-REFINED_MARGIN = 1.15
+HELD_OUT_SHARE = 1 / 8
+MAX_REFERENCE_BYTES = 2**29
+MAX_ENTERED_STEPS = 16
+# At a lower log-SNR than this, a first call sees next to nothing in its noise.
+NEARLY_BLIND = -6.0
+
+
+class Costs(NamedTuple):
+    """The steps of a reference, the batches to fit to and to check on, and the calls that all this takes."""
+
+    steps: int
+    fitting: range
+    held_out: range
+    calls: int
+
+    @staticmethod
+    def within(budget: int | None, counts: list[int], batch_size: int, sample_size: int) -> "Costs":
+        if budget is None:
+            budget = min(MAX_DEFAULT_BUDGET, max(LARGE_BUDGET, int(LARGE_BUDGET * (LARGE_SAMPLE / sample_size) ** 0.5)))
+        steps = max(REFERENCE_STEPS, 3 * counts[-1])
+        batches = max(2, (budget // batch_size - 1) // (steps + ROUNDS * counts[-1]))
+        checked = math.ceil(batches * HELD_OUT_SHARE)
+        calls = 1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked)
+        return Costs(steps, range(batches - checked), range(-checked, 0), calls * batch_size)
+
+
+class _Tuner:
+    """The references of one pipeline, and the fits to them."""
+
+    def __init__(self, driver: Driver, first: Record, costs: Costs) -> None:
+        self.driver, self.costs, self.spec = driver, costs, driver.scheduler.spec
+        self.layout = Layout.of(tuple(first.samples[0].shape[1:]), first.request.caller.latent_size)
+        # Two float32 tensors are kept at each level.
+        self.tile_numbers = MAX_REFERENCE_BYTES // (8 * costs.steps * len(costs.fitting))
+        with driver.without_caches():
+            kept = driver.runs(costs.fitting, costs.steps, self._teacher, self._trajectory)
+            self.truth = self._results(costs.steps, self._teacher)
+        plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
+        side = 0 if self.layout.kind == "flat" else max(tile_size(self.layout))
+        resizable, mean, mean_tiles = "height" in driver.takes or bool(driver.conditions), None, None
+        # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
+        if side and not resizable:
+            average = torch.stack([average for *_, average in kept]).mean(0)
+            spectrum = Spectrum.of(average, side)
+            mean = spectrum.coarse(spectrum.forward(average))
+            means = self.layout.samples(spectrum.from_coarse(mean).expand_as(self.layout.pictures(first.samples[0])))
+            mean_tiles = torch.cat([self._tiles(batch, [means])[0] for batch in costs.fitting])
+        samples, denoised = (torch.cat([parts[place] for parts in kept], dim=1) for place in (0, 1))
+        self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, mean_tiles)
+        caller = first.request.caller
+        self.scope = Scope(self.layout.shape, caller.latent_size, side, mean, resizable, True, caller.on_source_levels)
+
+    def _teacher(self, request: Request) -> Planned:
+        own = replace(request, num_inference_steps=request.count, sigmas=None)
+        return plan_run(replace(self.spec, grid="auto"), own)
+
+    def _tiles(self, batch: int, samples: list[Tensor]) -> Tensor:
+        return torch.stack([tiles(self.layout, part, self.tile_numbers, batch) for part in samples])
+
+    def _trajectory(self, batch: int, record: Record) -> tuple[Tensor, Tensor, Tensor]:
+        if not (result := record.samples[-1]).isfinite().all():
+            raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
+        denoised = self._tiles(batch, [*record.denoised, result])
+        return self._tiles(batch, record.samples), denoised, self.layout.pictures(result).mean(0)
+
+    def _results(self, count: int, planner: Planner) -> Tensor:
+        return torch.cat(self.driver.runs(self.costs.held_out, count, planner, lambda _, record: record.samples[-1]))
+
+    def _following(self, fit: Fit) -> Planner:
+        return lambda request: fitted_plan(self.spec, request, self.scope, fit)
+
+    def _denoised(self, fit: Fit) -> Tensor:
+        def keep(batch: int, record: Record) -> Tensor:
+            return self._tiles(batch, record.denoised)
+
+        return torch.cat(self.driver.runs(self.costs.fitting, len(fit.log_snr), self._following(fit), keep), dim=1)
+
+    def _entries(self, request: Request) -> list[float]:
+        """The level of a whole run's first call, then the level at which img2img enters each later step."""
+        count, (plan, noise_scale) = request.count, self._teacher(request)
+        first, blind = max(plan.levels[0].log_snr, stored.PURE_NOISE), NEARLY_BLIND + self.spec.span(request.mu).shift
+        if "height" not in self.driver.takes and first < blind - 1 and noise_scale == 1:
+            # The first call gets the raw noise but is told of less, and then shows far more of the image.
+            first = max(first, blind - max(0, count - 5) ** 0.5 / 2)
+        steps = range(1, count) if self.driver.conditions and count <= MAX_ENTERED_STEPS else ()
+        return [first, *(plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps)]
+
+    def sampler(self, count: int) -> tuple[stored.Sampler, dict[str, float]]:
+        """The sampler for a step count, and the held-out errors without and with it."""
+        untuned = self.driver.runs(
+            self.costs.held_out,
+            count,
+            self.driver.scheduler.plan,
+            lambda _, record: (record.request, record.samples[-1]),
+        )
+        request, before = untuned[0][0], rmse(torch.cat([result for _, result in untuned]), self.truth)
+        cleanest = self.spec.span(request.mu).clean
+        fits = fit_sampler(self.reference, self.scope.side, count, self._entries(request), cleanest, self._denoised)
+        after = rmse(self._results(count, self._following(fits[0])), self.truth)
+        return stored.Sampler(sigmas_of(request), fits), {"before": before, "after": min(before, after)}
 
 
 def _step_counts(num_inference_steps: int | Sequence[int]) -> list[int]:
     counts = list(num_inference_steps) if isinstance(num_inference_steps, Sequence) else [num_inference_steps]
-    check_count("len(num_inference_steps)", len(counts), most=MAX_STEP_COUNTS)
+    check_count("len(num_inference_steps)", len(counts), most=stored.MAX_STEP_COUNTS)
     for count in counts:
         check_count("num_inference_steps", count, most=stored.MAX_STEPS)
     return sorted(set(counts))
 
 
-def _references(driver: Driver, teacher: LogSNRScheduler, steps: int, batches: int) -> Reference:
-    """Up to `batches` batches of trajectories, fewer if they would not fit in memory."""
-    samples, outputs, result = driver.run(0, teacher, steps, own_grid=True)
-    batches = max(1, min(batches, MAX_REFERENCE_BYTES // (samples.nbytes + outputs.nbytes)))
-    stores = [part.repeat_interleave(batches, dim=1) for part in (samples, outputs, result[None])]
-    for batch in range(batches):
-        if batch:
-            samples, outputs, result = driver.run(batch, teacher, steps, own_grid=True)
-        for store, part in zip(stores, (samples, outputs, result[None])):
-            store.chunk(batches, dim=1)[batch].copy_(part)
-    return Reference(
-        teacher.prediction, teacher.log_snr(teacher.timesteps), stores[0], stores[1], stores[2][0], len(result)
-    )
-
-
+@torch.inference_mode(False)
 @torch.no_grad()
 def tune(
-    pipe: Any,
+    pipe: DiffusionPipeline,
     num_inference_steps: int | Sequence[int] = 5,
     *,
-    budget: int = DEFAULT_BUDGET,
+    budget: int | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     progress: bool = True,
-    **call_arguments: Any,
+    **call_arguments: object,
 ) -> TunedScheduler:
     """Fit a few-step sampler to a pipeline. It needs no data, and leaves the pipeline and its weights alone.
 
     Args:
         pipe: Any supported pipeline that starts from pure noise.
         num_inference_steps: One or more step counts, each up to 32. They share one set of reference trajectories.
-        budget: About how many model calls to spend, counted per image. More gives a closer fit. Each further step
-            count adds about half as many again.
+        budget: About how many model calls to spend, counted per image. The default follows the sample's size, from 750
+            at Flux's 1,024 px to 12,000. Each further step count adds up to half as many again.
         batch_size: Images for each pipeline call. By default 16, or 2 for a pipeline with an autoencoder.
         **call_arguments: What you will call the pipeline with: a list as `prompt` or `class_labels`, `guidance_scale`,
             `height`, `width` and so on.
@@ -82,59 +164,34 @@ def tune(
         A scheduler whose `report` holds the error before and after, on held-out noise. A step count at which tuning
         did not help is left untuned.
     """
+    if not isinstance(pipe, DiffusionPipeline):
+        raise ValueError(f"`tune` cannot drive a {type(pipe).__name__}; tune the model's `DiffusionPipeline`.")
     counts = _step_counts(num_inference_steps)
-    check_count("budget", budget)
+    if budget is not None:
+        check_count("budget", budget)
     check_count("seed", seed, least=0)
     if batch_size is None:
-        batch_size = 2 if {"vae", "vqvae"} & pipe.components.keys() else 16
+        batch_size = 2 if pipe.components.keys() & AUTOENCODERS else 16
     check_count("batch_size", batch_size)
     untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver=None, grid=None)
-    teacher = TunedScheduler.from_config(untuned.config, solver="adams", grid="auto")
-    steps = max(REFERENCE_STEPS, 3 * counts[-1])
-    batches = max(2, round(budget * REFERENCE_SHARE / steps / batch_size))
-    held_out = range(-math.ceil(batches * HELD_OUT_SHARE), 0)
-    checking = 3 * len(held_out) * batch_size
-    allowance = {count: max(0, budget * (1 - REFERENCE_SHARE) - checking * count) for count in counts}
-    planned = batches * batch_size * steps + sum(allowance.values()) + checking * sum(counts)
-
-    with tqdm(total=round(planned), desc="Tuning", unit="call", disable=not progress) as bar:
-        driver = Driver(pipe, untuned.config, batch_size, seed, call_arguments, bar.update)
-        try:
-            reference = _references(driver, teacher, steps, batches - len(held_out))
-            truth = torch.cat([driver.run(batch, teacher, steps, own_grid=True)[2] for batch in held_out])
-            shape = reference.results.shape[1:]
-            spectrum = Spectrum(shape, reference.results.device)
-            # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
-            with_mean = spectrum.bases and not driver.conditions
-            mean = spectrum.coarse(spectrum.forward(reference.results.mean(0))) if with_mean else None
-
-            def first_order(log_snr: list[float]) -> Plan:
-                return first_order_plan(untuned.spec, Request(len(log_snr), CPU), log_snr).plan
-
-            def held_out_error(scheduler: LogSNRScheduler, count: int) -> float:
-                return rmse(torch.cat([driver.run(batch, scheduler, count)[2] for batch in held_out]), truth)
-
-            def checked(fit: Fit) -> tuple[float, float, Fit]:
-                fit, count = replace(fit, request=driver.request), len(fit.log_snr)
-                alone = TunedScheduler.from_config(untuned.config, tuned=stored.write({count: fit}, {}))
-                error = held_out_error(alone, count)
-                return error / (REFINED_MARGIN if fit.refiners else 1), error, fit
-
-            fitter, kept, report = Fitter(driver, first_order, reference, batch_size, mean), {}, {}
-            for count in counts:
-                before = held_out_error(teacher, count)
-                levels = teacher.log_snr(teacher.timesteps).tolist()
-                fixed_start = driver.shape_can_change or teacher.init_noise_sigma != 1
-                fits = search_grid(fitter, starting_grids(levels, teacher.span(), fixed_start), allowance[count])
-                helpful = [result for result in map(checked, fits) if result[1] < before]
-                _, after, fit = min(helpful, key=lambda result: result[0], default=(0, before, None))
-                report[count] = {"before": before, "after": after}
-                if fit:
-                    kept[count] = fit
-        finally:
-            pipe.maybe_free_model_hooks()
-        bar.total = bar.n
-    scheduler = TunedScheduler.from_config(untuned.config, tuned=stored.write(kept, report))
+    driver = Driver(pipe, untuned, batch_size, seed, call_arguments)
+    # Only a run shows the sample's size.
+    with driver.without_caches():
+        first = driver.run(0, 1, untuned.plan)
+    costs = Costs.within(budget, counts, batch_size, first.samples[0].numel() // batch_size)
+    if progress:
+        tqdm.write(
+            f"Tuning will take {costs.calls:,} model calls, as many as {costs.calls // 25:,} images of 25 steps, "
+            "and a minute or two of fitting for each step count."
+        )
+    with tqdm(total=costs.calls // process_count(), desc="Tuning", unit="call", disable=not progress) as bar:
+        driver.on_calls = bar.update
+        bar.update(batch_size)
+        tuner = _Tuner(driver, first, costs)
+        fitted = {count: tuner.sampler(count) for count in counts}
+    samplers = {count: sampler for count, (sampler, errors) in fitted.items() if errors["after"] < errors["before"]}
+    tuning = stored.Tuning(tuner.scope, samplers, {count: errors for count, (_, errors) in fitted.items()})
+    scheduler = TunedScheduler.from_config(untuned.config, tuned=stored.write(tuning))
     if progress:
         tqdm.write(repr(scheduler))
     return scheduler

@@ -6,18 +6,24 @@ from torch import Tensor
 from diffusers_schedules.solvers.error_control import root_mean_square
 from diffusers_schedules.tuning.refiner import blurred
 
+LOCAL_SHARE = 0.5
+
 
 def rmse(samples: Tensor, reference: Tensor) -> float:
     """The mean over samples of each one's root mean squared error."""
     return float(root_mean_square((samples - reference).reshape(len(samples), -1)).mean())
 
 
+def mean_square(pictures: Tensor) -> Tensor:
+    return pictures.square().mean((1, 2, 3), keepdim=True)
+
+
 def visible_error(error: Tensor, floor: float) -> Tensor:
-    """A mean logarithm of squared errors: of each 3×3 area, of its fine detail, and a little of each whole sample.
+    """A mean logarithm of squared errors: of each whole picture, of each 3×3 area, and of its fine detail.
 
     Halving a faint error in a flat area, where it shows, then gains as much as halving a large one in a busy area.
     Squared errors below `floor` hardly count.
     """
-    whole = (error.square().mean((1, 2, 3)) + floor).log().mean()
+    whole = (mean_square(error) + floor).log().mean()
     local = blurred(torch.stack([error, error - blurred(error)], dim=1).square().mean(2))
-    return (whole + 4 * (local + floor).log().mean()) / 5
+    return whole.lerp((local + floor).log().mean(), LOCAL_SHARE)

@@ -1,46 +1,84 @@
-"""Finely solved trajectories, which a fitted sampler learns to follow."""
+"""Finely solved trajectories, which a fitted sampler learns to follow, cut into tiles so that size costs nothing."""
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from diffusers_schedules.schedules.base import as_float64, locate
-from diffusers_schedules.schedules.predictions import Prediction, without_variance
+from diffusers_schedules.schedules.base import as_float64, interpolate
+from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
+from diffusers_schedules.tuning.errors import mean_square
+from diffusers_schedules.tuning.layout import Layout
+from diffusers_schedules.tuning.refiner import CONTEXT
+
+Rows = Tensor | slice
+NODES = 4
+
+
+def tile_size(layout: Layout) -> tuple[int, int]:
+    _, height, width = layout.size
+    return min(height, CONTEXT), min(width, CONTEXT**2 if layout.kind == "flat" else CONTEXT)
+
+
+def tiles(layout: Layout, samples: Tensor, most_numbers: int, seed: int) -> Tensor:
+    """Random tiles with about the area of `samples`, or `most_numbers`. One seed cuts at the same places."""
+    pictures, (height, width) = layout.pictures(samples), tile_size(layout)
+    numbers = min(pictures.numel(), most_numbers)
+    count, generator = math.ceil(numbers / (layout.size[0] * height * width)), torch.Generator().manual_seed(seed)
+    chosen = torch.randperm(len(pictures), generator=generator)[torch.arange(count) % len(pictures)]
+    windows = pictures.unfold(2, height, 1).unfold(3, width, 1)
+    tops, lefts = (torch.randint(limit, (count,), generator=generator) for limit in windows.shape[2:4])
+    return windows[chosen, :, tops, lefts]
+
+
+def _angle(log_snr: Tensor) -> Tensor:
+    return torch.atan2(*unit_alpha_sigma(log_snr))
 
 
 @dataclass
 class Reference:
-    """`samples[level]` and `outputs[level]` for each level of `log_snr`, and the `results`, batch after batch."""
+    """`samples[level]` and `denoised[level]` for each of `log_snr`, whose last is the clean end.
+
+    `mean` holds the same tiles of the mean image, if there is one.
+    """
 
     prediction: Prediction
     log_snr: Tensor
     samples: Tensor
-    outputs: Tensor
-    results: Tensor
-    batch_rows: int
+    denoised: Tensor
+    mean: Tensor | None
 
-    def first(self, count: int) -> "Reference":
-        samples, outputs = self.samples[:, :count], self.outputs[:, :count]
-        return Reference(self.prediction, self.log_snr, samples, outputs, self.results[:count], self.batch_rows)
+    def __post_init__(self) -> None:
+        self._angles = _angle(self.log_snr)
+        self._gains = torch.hypot(*self.prediction.input_scales(self.log_snr)).masked_fill(self.log_snr == math.inf, 1)
 
-    def at(self, log_snr: float) -> Tensor:
-        """The samples at any level, by cubic Hermite interpolation in the angle between signal and noise."""
-        if log_snr == math.inf:
-            return self.results
-        angles, level = torch.atan2(*unit_alpha_sigma(self.log_snr)), as_float64(log_snr)
-        angle = torch.atan2(*unit_alpha_sigma(level))
-        left = int(locate(angle, angles))
-        width = float(angles[left + 1] - angles[left])
-        way = float(angle - angles[left]) / width
-        state = torch.zeros_like(self.results)
-        for index, near, sign in ((left, 1 - way, 1), (left + 1, way, -1)):
-            known, sample = self.log_snr[index], self.samples[index]
-            output = without_variance(self.outputs[index], sample)
-            x0, noise = self.prediction.to_x0(output, sample, known), self.prediction.to_noise(output, sample, known)
-            alpha, sigma = unit_alpha_sigma(known)
-            value, slope = alpha * x0 + sigma * noise, sigma * x0 - alpha * noise
-            state += near**2 * ((3 - 2 * near) * value + sign * (1 - near) * width * slope)
-        return state * float(self.prediction.input_gain(level))
+    @property
+    def results(self) -> Tensor:
+        return self.samples[-1]
+
+    def spread(self, first: float, calls: int) -> Tensor:
+        """Levels from `first` on, at which first-order steps err equally: by their length times x̂₀'s movement."""
+        moved = torch.stack([mean_square(then - now).sqrt().mean() for now, then in pairwise(self.denoised)])
+        lengths = functional.pad(((moved + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
+        start = interpolate(_angle(as_float64(first)), self._angles, lengths)
+        # No later call mends the last step, so it is half as long.
+        places = start.lerp(lengths[-1], torch.arange(1, calls).double() / (calls - 0.5))
+        return functional.pad(2 * interpolate(places, lengths, self._angles).tan().log(), (1, 0), value=first)
+
+    def at(self, log_snr: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The samples and their x̂₀ at each of `log_snr`: cubics in the angle between signal and noise."""
+        angle = _angle(log_snr)
+        left = (torch.searchsorted(self._angles, angle.detach()) - NODES // 2).clamp(0, len(self._angles) - NODES)
+        places, same = left[:, None] + torch.arange(NODES), torch.eye(NODES)
+        nodes = self._angles[places]
+        ratios = (angle[:, None] - nodes)[:, None] / (nodes[:, :, None] - nodes[:, None] + same)
+        weights = angle.new_zeros(len(angle), len(self._angles)).scatter(
+            1, places, (ratios * (1 - same) + same).prod(2)
+        )
+        scaled = weights * torch.hypot(*self.prediction.input_scales(log_snr))[:, None] / self._gains
+        samples, denoised = self.samples[:, rows], self.denoised[:, rows]
+        return torch.tensordot(scaled.float(), samples, 1), torch.tensordot(weights.float(), denoised, 1)

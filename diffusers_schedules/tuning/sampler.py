@@ -1,54 +1,126 @@
-"""A tuned sampler: first-order steps, plus a fitted combination of all that was seen so far, plus any refinement."""
+"""A tuned sampler: first-order steps, plus a fitted combination of all that was seen so far, plus a refinement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffusers_schedules.schedules.base import to_device
 from diffusers_schedules.solvers.plan import Plan
-from diffusers_schedules.tuning.refiner import Refiner, blurred
+from diffusers_schedules.tuning.layout import Layout, Size
+from diffusers_schedules.tuning.refiner import Refiners, Views, blurred
 from diffusers_schedules.tuning.spectrum import Spectrum
 
-
-def term_counts(calls: int, refined: bool) -> list[int]:
-    """Each step combines the mean image, the initial noise, any refinement so far, and every denoised estimate."""
-    return [index + 3 + (refined and index > 0) for index in range(calls)]
-
-
-def refined_steps(calls: int) -> list[int]:
-    """The first step is the longest, and nothing cleans up after the last. In between, the model does better."""
-    return sorted({0, calls - 1})
+# The mean image, the first sample and the first step's refinement. Each call's x̂₀ follows them.
+FIXED_TERMS = 3
+MAX_AREA_RATIO = 4
 
 
-def refiner_views(signal: float, sample: Tensor, denoised: Tensor, change: Tensor, trend: Tensor) -> Tensor:
-    return torch.cat([denoised, sample - signal * denoised, change, trend, denoised - blurred(denoised)], dim=1)
+class Memory(NamedTuple):
+    """The `spectra` of the terms that steps combine, and what a refiner sees of earlier calls."""
+
+    spectra: Tensor
+    denoised: Tensor
+    trend: Tensor
+    last_trend: Tensor
+    refinement: Tensor
+
+    @staticmethod
+    def at_start(spectrum: Spectrum, sample: Tensor, mean: Tensor | None) -> "Memory":
+        zero = torch.zeros_like(sample)
+        terms = torch.stack([zero if mean is None else mean.expand_as(sample), sample, zero])
+        return Memory(spectrum.forward(terms), sample, zero, zero, zero)
+
+    def after(self, spectrum: Spectrum, denoised: Tensor) -> "Memory":
+        spectra = torch.cat([self.spectra, spectrum.forward(denoised)[None]])
+        return Memory(spectra, denoised, denoised - self.denoised, self.trend, self.refinement)
+
+    def views(self, noise: Tensor, change: Tensor) -> Views:
+        detail = self.denoised - blurred(self.denoised)
+        return Views(self.denoised, noise, change, self.trend, detail, self.last_trend, self.refinement)
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The `Correction` for one step count and sample `shape`, whose calls are at `log_snr`.
+    """The level of each call, `gains[step, term, band]`, and any refiners."""
 
-    `request` is a flow pipeline's `sigmas` and `mu`, and `mean` the mean image's coarse spectrum.
+    log_snr: Tensor
+    gains: Tensor
+    refiners: Refiners | None = None
+
+    def to(self, device: torch.device) -> "Fit":
+        if self.gains.device == device:
+            return self
+        refiners = self.refiners
+        if refiners:
+            refiners = Refiners(refiners.depth, to_device(refiners.weights, device), to_device(refiners.scales, device))
+        return replace(self, gains=to_device(self.gains, device), refiners=refiners)
+
+    def correction(self, index: int, spectrum: Spectrum, memory: Memory, noise: Tensor) -> tuple[Memory, Tensor]:
+        """What to add to the first-order step. `memory` holds this call; `noise` is the sample less its signal."""
+        change = spectrum.combine(self.gains[index][: len(memory.spectra)], memory.spectra)
+        if self.refiners is None:
+            return memory, change
+        refinement, spectra = self.refiners(index, memory.views(noise, change)), memory.spectra
+        if len(spectra) == FIXED_TERMS + 1:
+            spectra = torch.cat([spectra[: FIXED_TERMS - 1], spectrum.forward(refinement)[None], spectra[FIXED_TERMS:]])
+        return memory._replace(spectra=spectra, refinement=refinement), change + refinement
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """What the fits of one scheduler share, and the samples that they suit.
+
+    `side` sets the spectrum's rings, `mean` is the mean image's coarse spectrum, and `obedient` fits keep to the
+    config's clip range and whole timesteps. Unless they are `resizable`, they are for `shape` alone. `switches` says
+    that they were fitted to runs in which something switches at a step's number.
     """
 
     shape: tuple[int, ...]
-    log_snr: list[float]
-    request: list[float]
+    latent_size: Size | None
+    side: int
     mean: Tensor | None
-    gains: list[Tensor]
-    refiners: dict[int, Refiner]
+    resizable: bool
+    obedient: bool
+    switches: bool
+
+    def layout(self, shape: tuple[int, ...], latent_size: Size | None) -> Layout:
+        return Layout.of(shape, latent_size or (self.latent_size if shape == self.shape else None))
+
+    def suits(self, shape: tuple[int, ...], latent_size: Size | None) -> bool:
+        own, other = self.layout(self.shape, None), self.layout(shape, latent_size)
+        if not self.resizable:
+            return shape == self.shape
+        # Far from the tuned size, a model settles the image at other noise levels.
+        area = other.size[1] * other.size[2] / (own.size[1] * own.size[2])
+        return (other.kind, other.size[0]) == (own.kind, own.size[0]) and 1 / MAX_AREA_RATIO <= area <= MAX_AREA_RATIO
+
+
+@dataclass(frozen=True, eq=False)
+class Corrector:
+    """The `Correction` that carries `fit` out from a plan's call `first`. `signal` is each call's factor on x₀."""
+
+    fit: Fit
+    scope: Scope
+    latent_size: Size | None
+    first: int
+    signal: Tensor
+    bound: float | None
 
     def __call__(
         self, plan: Plan, index: int, memory: tuple[Tensor, ...], denoised: Tensor, sample: Tensor, stepped: Tensor
     ) -> tuple[tuple[Tensor, ...], Tensor]:
-        spectrum = Spectrum.of(self.shape, sample.device)
-        seen = memory or (spectrum.padded(self.mean), spectrum.forward(sample))
-        latest = spectrum.forward(denoised)
-        change = spectrum.combine(to_device(self.gains[index], sample.device), [*seen, latest])
-        result = stepped + change
-        if index in self.refiners:
-            views = refiner_views(plan.levels[index].a, sample, denoised, change, spectrum.inverse(latest - seen[-1]))
-            refinement = self.refiners[index].to(sample.device)(views.float())
-            result, seen = result + refinement, (*seen, spectrum.forward(refinement))
-        return (*seen, latest), result
+        layout = self.scope.layout(tuple(sample.shape[1:]), self.latent_size)
+        denoised, sample = layout.pictures(denoised.float()), layout.pictures(sample.float())
+        with torch.autocast(sample.device.type, enabled=False):
+            spectrum = Spectrum.of(sample, self.scope.side)
+            if not memory:
+                mean = None if self.scope.mean is None else spectrum.from_coarse(self.scope.mean)
+                memory = Memory.at_start(spectrum, sample, mean)
+            seen, noise = Memory(*memory).after(spectrum, denoised), sample - self.signal[index] * denoised
+            seen, change = self.fit.to(sample.device).correction(index - self.first, spectrum, seen, noise)
+        result = stepped + layout.samples(change)
+        if self.bound is not None and index + 1 == plan.calls:
+            result = result.clamp(-self.bound, self.bound)
+        return tuple(seen), result

@@ -2,40 +2,67 @@
 
 import base64
 import math
-from collections.abc import Mapping
-from typing import TypedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.tuning.refiner import VIEWS, Refiner, part_sizes
-from diffusers_schedules.tuning.sampler import Fit, refined_steps, term_counts
-from diffusers_schedules.tuning.spectrum import band_count
+from diffusers_schedules.tuning.layout import Layout
+from diffusers_schedules.tuning.refiner import DILATIONS, VIEWS, Refiners, layer_shapes, part_sizes
+from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit, Scope
+from diffusers_schedules.tuning.spectrum import BANDS, MEAN_CHANNELS, MEAN_FREQUENCIES
 
 MAX_SAMPLE_SIZE = 2**28
-MAX_STEPS = 32
+MAX_STEPS, MAX_STEP_COUNTS = 32, 8
+# JSON has no infinity.
+PURE_NOISE = -1e3
 Report = dict[int, dict[str, float]]
 
 
 class StoredFit(TypedDict):
     log_snr: list[float]
     gains: str
-    refiners: list[str]
-    request: list[float]
+    depth: int
+    refiners: str
+
+
+class StoredSampler(TypedDict):
+    sigmas: list[float]
+    fits: list[StoredFit]
 
 
 class Stored(TypedDict):
     shape: list[int]
+    latent_size: list[int] | None
+    side: int
     mean: str | None
-    fits: dict[str, StoredFit]
+    resizable: bool
+    obedient: bool
+    switches: bool
+    samplers: dict[str, StoredSampler]
     report: dict[str, dict[str, float]]
+
+
+class Sampler(NamedTuple):
+    """For one step count, `fits[step]` serves a run that starts at that step. `sigmas` is what the pipeline passed."""
+
+    sigmas: list[float]
+    fits: list[Fit]
+
+
+class Tuning(NamedTuple):
+    scope: Scope
+    samplers: dict[int, Sampler]
+    report: Report
 
 
 def encode(values: Tensor, dtype: str = "<f4") -> str:
     """Little-endian floats in base64: exact, and a quarter of the size of a JSON list."""
-    return base64.b64encode(values.detach().cpu().numpy().astype(dtype).tobytes()).decode()
+    return base64.b64encode(values.detach().nan_to_num().numpy().astype(dtype).tobytes()).decode()
 
 
 def decode(text: str, dtype: str = "<f4") -> Tensor:
@@ -45,54 +72,89 @@ def decode(text: str, dtype: str = "<f4") -> Tensor:
     return values
 
 
-def encode_refiner(refiner: Refiner) -> str:
-    return encode(torch.cat([refiner.weights, refiner.scales]), "<f2")
+def _known_terms(calls: int) -> Tensor:
+    """[step, term]: a step has gains only for the calls so far."""
+    return torch.ones(calls, FIXED_TERMS + calls, dtype=torch.bool).tril(FIXED_TERMS)
 
 
-def decode_refiner(text: str, shape: tuple[int, ...]) -> Refiner:
-    channels, _, _ = shape
-    return Refiner(*decode(text, "<f2").split([sum(part_sizes(channels)), VIEWS * channels + 1]))
-
-
-def write(fits: Mapping[int, Fit], report: Report) -> Stored:
-    """The fits share one shape and mean."""
-    one = next(iter(fits.values()), None)
-    entries: dict[str, StoredFit] = {
-        str(calls): {
-            "log_snr": [max(level, -1e3) for level in fit.log_snr],
-            "gains": encode(torch.cat(fit.gains).nan_to_num()),
-            "refiners": [encode_refiner(refiner) for refiner in fit.refiners.values()],
-            "request": fit.request,
-        }
-        for calls, fit in fits.items()
-    }
+def write_fit(fit: Fit) -> StoredFit:
+    refiners = fit.refiners
     return {
-        "shape": list(one.shape) if one else [],
-        "mean": None if one is None or one.mean is None else encode(one.mean),
-        "fits": entries,
-        "report": {str(calls): errors for calls, errors in report.items()},
+        "log_snr": fit.log_snr.clamp(min=PURE_NOISE).tolist(),
+        "gains": encode(fit.gains[_known_terms(len(fit.gains))]),
+        "depth": refiners.depth if refiners else 0,
+        "refiners": encode(torch.cat([refiners.weights, refiners.scales], dim=1), "<f2") if refiners else "",
     }
 
 
-def _read_fit(calls: int, entry: StoredFit, shape: tuple[int, ...], mean: Tensor | None) -> Fit:
-    check_count("a fit's step count", calls, most=MAX_STEPS)
-    if len(entry["log_snr"]) != calls:
-        raise ValueError("a fit has the wrong number of levels")
-    refiners = [decode_refiner(text, shape) for text in entry.get("refiners", [])]
-    counts = term_counts(calls, bool(refiners))
-    gains = list(decode(entry["gains"]).view(sum(counts), band_count(shape)).split(counts))
-    by_step = dict(zip(refined_steps(calls), refiners, strict=bool(refiners)))
-    return Fit(shape, [float(level) for level in entry["log_snr"]], entry["request"], mean, gains, by_step)
+def write(tuning: Tuning) -> Stored:
+    scope = tuning.scope
+    return {
+        "shape": list(scope.shape),
+        "latent_size": list(scope.latent_size) if scope.latent_size else None,
+        "side": scope.side,
+        "mean": None if scope.mean is None else encode(scope.mean),
+        "resizable": scope.resizable,
+        "obedient": scope.obedient,
+        "switches": scope.switches,
+        "samplers": {
+            str(calls): {"sigmas": sigmas, "fits": [write_fit(fit) for fit in fits]}
+            for calls, (sigmas, fits) in tuning.samplers.items()
+        },
+        "report": {str(calls): errors for calls, errors in tuning.report.items()},
+    }
 
 
-def read(stored: Stored) -> dict[int, Fit]:
+@contextmanager
+def refusing_damage() -> Iterator[None]:
     try:
-        shape = tuple(stored["shape"])
-        check_count("the rank of `shape`", len(shape), 0, 8)
-        for size in shape:
-            check_count("a side of `shape`", size)
-        check_count("the size of `shape`", math.prod(shape), most=MAX_SAMPLE_SIZE)
-        mean = decode(stored["mean"]) if stored["mean"] else None
-        return {int(calls): _read_fit(int(calls), entry, shape, mean) for calls, entry in stored["fits"].items()}
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        with torch.inference_mode(False):
+            yield
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"The config's `tuned` entry is damaged ({error!r:.200}); restore it or tune again.") from None
+
+
+def checked_shape(sizes: list[int]) -> tuple[int, ...]:
+    check_count("a shape's rank", len(sizes), 0, 8)
+    for size in sizes:
+        check_count("a shape's side", size)
+    check_count("a shape's size", math.prod(sizes), most=MAX_SAMPLE_SIZE)
+    return tuple(sizes)
+
+
+def _read_fit(entry: StoredFit, calls: int, channels: int) -> Fit:
+    log_snr = torch.tensor([float(level) for level in entry["log_snr"]], dtype=torch.float64)
+    if len(log_snr) != calls or not log_snr.isfinite().all() or not (log_snr.diff() > 0).all():
+        raise ValueError(f"a fit does not have {calls} rising levels")
+    gains, known = torch.zeros(calls, FIXED_TERMS + calls, BANDS), _known_terms(calls)
+    gains[known] = decode(entry["gains"]).view(int(known.sum()), BANDS)
+    check_count("depth", depth := entry["depth"], 0, len(DILATIONS))
+    if not depth:
+        return Fit(log_snr, gains)
+    sizes = [sum(part_sizes(layer_shapes(channels, depth))), VIEWS * channels + 1]
+    weights, scales = decode(entry["refiners"], "<f2").view(calls, -1).split(sizes, dim=1)
+    if not (scales > 0).all():
+        raise ValueError("a refiner has a scale that is not positive")
+    return Fit(log_snr, gains, Refiners(depth, weights, scales))
+
+
+@refusing_damage()
+def read(stored: Stored) -> Tuning:
+    shape, latent_size = checked_shape(stored["shape"]), None
+    if stored["latent_size"]:
+        channels, height, width = checked_shape(stored["latent_size"])
+        latent_size = channels, height, width
+    size, mean = Layout.of(shape, latent_size).size, decode(stored["mean"]) if stored["mean"] else None
+    if mean is not None:
+        mean = mean.view(*map(min, size, (MEAN_CHANNELS, MEAN_FREQUENCIES, MEAN_FREQUENCIES)))
+    check_count("side", stored["side"], 0, MAX_SAMPLE_SIZE)
+    check_count("the number of samplers", len(stored["samplers"]), 0, MAX_STEP_COUNTS)
+    samplers = {}
+    for key, sampler in stored["samplers"].items():
+        check_count("a step count", calls := int(key), most=MAX_STEPS)
+        check_count("the number of fits", len(sampler["fits"]), most=calls)
+        fits = [_read_fit(entry, calls - step, size[0]) for step, entry in enumerate(sampler["fits"])]
+        samplers[calls] = Sampler([float(sigma) for sigma in sampler["sigmas"]], fits)
+    report = {int(key): {k: float(errors[k]) for k in ("before", "after")} for key, errors in stored["report"].items()}
+    flags = bool(stored["resizable"]) and mean is None, bool(stored["obedient"]), bool(stored["switches"])
+    return Tuning(Scope(shape, latent_size, stored["side"], mean, *flags), samplers, report)

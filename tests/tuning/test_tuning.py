@@ -1,42 +1,36 @@
-import json
+"""`tune` on whole pipelines."""
+
+import copy
+import socket
+import warnings
+from pathlib import Path
 
 import diffusers
 import pytest
 import tiny
 import torch
+from fits import DATA, SMALL, prepared, states
 from oracles import GAUSSIAN, Mixture, loop, rms
+from runs import python
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
-from diffusers_schedules.tuning import refine
-from diffusers_schedules.tuning.errors import rmse, visible_error
-from diffusers_schedules.tuning.refiner import VIEWS, Refiner, part_sizes
-from diffusers_schedules.tuning.sampler import term_counts
-from diffusers_schedules.tuning.spectrum import Spectrum
-from diffusers_schedules.tuning.stored import decode_refiner, encode, encode_refiner
-
-SMALL = {"budget": 400, "batch_size": 4, "progress": False}
+from diffusers_schedules.interop.tune import Costs
+from diffusers_schedules.tuning import fit
 
 
-def prepared(name, data=GAUSSIAN):
-    pipe, arguments = tiny.PIPELINES[name]()
-    untuned = ds.LogSNRScheduler.from_config(pipe.scheduler.config)
-    tiny.make_exact(pipe, data, untuned, blend=0.002)
-    return pipe, {key: value for key, value in arguments.items() if key != "batch_size"}, untuned
+def attributes(pipe):
+    return dict(vars(pipe)), dict(vars(tiny.denoiser_of(pipe)))
 
 
-def states(pipe, arguments, *runs):
-    return [tiny.final_state(pipe, arguments, steps) for pipe.scheduler, steps in runs]
-
-
-@pytest.mark.parametrize("name", tiny.FROM_NOISE)
+@pytest.mark.parametrize("name", ["ddpm", "ldm", "dit", "stable_diffusion", "controlnet", "sdxl", "sd3", "flux"])
 def test_tuning_helps_on_new_noise_and_leaves_the_pipeline_alone(name, tmp_path):
-    pipe, arguments, untuned = prepared(name, Mixture((-0.3, 0.4), 0.4))
+    pipe, arguments, untuned = prepared(name)
     # diffusers adds attributes of its own to a model on its first call.
     pipe(**arguments, num_inference_steps=2, output_type="np")
-    before = dict(vars(pipe)), dict(vars(tiny.denoiser_of(pipe))), torch.get_rng_state()
+    before, random_state = attributes(pipe), torch.get_rng_state()
     ds.tune(pipe, 3, **SMALL, **arguments).save_pretrained(tmp_path)
-    assert (vars(pipe), vars(tiny.denoiser_of(pipe))) == before[:2] and torch.equal(torch.get_rng_state(), before[2])
+    assert attributes(pipe) == before and torch.equal(torch.get_rng_state(), random_state)
     tuned = ds.TunedScheduler.from_pretrained(tmp_path)
     truth, plain, fitted = states(pipe, arguments, (untuned, 60), (untuned, 3), (tuned, 3))
     assert rms(fitted - truth) < 0.6 * rms(plain - truth)
@@ -45,50 +39,97 @@ def test_tuning_helps_on_new_noise_and_leaves_the_pipeline_alone(name, tmp_path)
 
 
 @pytest.fixture(scope="module")
-def tuned_sd():
-    pipe, arguments, untuned = prepared("stable_diffusion")
-    return pipe, arguments, untuned, ds.tune(pipe, [3, 5], **SMALL, **arguments)
+def tuned_for():
+    torch.manual_seed(0)
+    pipes = {name: prepared(name) for name in ("stable_diffusion", "flux")}
+    configs = {name: ds.tune(pipe, 5, **SMALL, **arguments).config for name, (pipe, arguments, _) in pipes.items()}
+    return lambda name: ds.TunedScheduler.from_config(configs[name])
 
 
-def test_other_step_counts_and_shapes_get_the_untuned_solver(tuned_sd):
-    pipe, arguments, untuned, tuned = tuned_sd
-    assert_close(*states(pipe, arguments, (tuned, 4), (untuned, 4)))
-    wide = arguments | {"height": 16, "width": 8}
-    assert rms(torch.sub(*states(pipe, wide, (tuned, 5), (untuned, 5)))) < 0.03
-    for steps in (3, 5):
-        assert not torch.allclose(*states(pipe, arguments, (tuned, steps), (untuned, steps)), atol=1e-3)
+@pytest.mark.parametrize(
+    ("tuned_on", "name", "changed"),
+    [
+        ("stable_diffusion", "stable_diffusion", {"height": 16, "width": 8}),
+        ("flux", "flux", {"height": 8, "width": 12}),
+        ("stable_diffusion", "sd-img2img", {"strength": 0.8}),
+        ("flux", "flux-img2img", {"strength": 0.8}),
+        ("flux", "flux-img2img", {"strength": 0.6, "width": 12}),
+    ],
+)
+def test_one_fit_serves_other_sizes_and_img2img(tuned_for, tuned_on, name, changed):
+    pipe, arguments, untuned = prepared(name)
+    calls = tiny.make_exact(pipe, DATA, untuned)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The tuned sampler")
+        (fitted,) = states(pipe, arguments | changed, (tuned_for(tuned_on), 5))
+    start, timesteps = calls[0][0][-2:], calls[0][1]
+    calls.clear()
+    (plain,) = states(pipe, arguments | changed, (untuned, 5))
+    assert_close((calls[0][0][-2:], calls[0][1]), (start, timesteps))
+    level = untuned.log_snr(timesteps.flatten()[0]).clamp(min=-24)
+    truth = DATA.flow(start.double() / untuned.prediction.scales(level).a, (-level / 2).exp().item(), 1e-3)
+    assert rms(fitted - truth) < 0.8 * rms(plain - truth)
 
 
-def test_img2img_gets_the_untuned_solver(tuned_sd):
-    pipe, arguments, untuned = prepared("sd-img2img")
-    assert_close(*states(pipe, arguments, (tuned_sd[3], 5), (untuned, 5)))
+@pytest.mark.parametrize(
+    ("name", "changed", "steps", "reason"),
+    [
+        ("stable_diffusion", {}, 6, "none for 6"),
+        ("stable_diffusion", {"height": 24, "width": 24}, 5, "does not suit"),
+        ("stable_diffusion", {"timesteps": [900, 700, 500, 300, 100]}, 5, "timesteps"),
+        ("stable_diffusion", {"eta": 1.0}, 5, "eta"),
+        ("flux", {"sigmas": [1.0, 0.9, 0.7, 0.4, 0.2]}, 5, "sigmas"),
+        ("flux", {"height": 32, "width": 16}, 5, "does not suit"),
+    ],
+)
+def test_where_a_fit_cannot_apply_the_untuned_solver_runs_and_the_user_is_told_once(
+    tuned_for, name, changed, steps, reason
+):
+    (pipe, arguments, untuned), tuned = prepared(name), tuned_for(name)
+    with pytest.warns(UserWarning, match=reason) as told:
+        first, second, plain = states(pipe, arguments | changed, (tuned, steps), (tuned, steps), (untuned, steps))
+    assert sum("tuned sampler" in str(warning.message) for warning in told) == 1
+    assert_close((first, second), (plain, plain))
 
 
-def test_a_loop_that_copies_its_timesteps_keeps_them_and_gets_the_untuned_solver(tuned_sd):
-    _, _, untuned, tuned = tuned_sd
+def test_a_loop_that_copies_its_timesteps_keeps_them_and_gets_the_untuned_solver(tuned_for):
+    tuned = tuned_for("stable_diffusion")
+    untuned = ds.LogSNRScheduler.from_config(tuned.config)
     tuned.set_timesteps(5)
     timesteps, state = tuned.timesteps.tolist(), (noise := torch.randn(1, 7))
-    for timestep in timesteps:
-        state = tuned.step(GAUSSIAN.model(untuned)(state, timestep), timestep, state).prev_sample
+    with pytest.warns(UserWarning, match="does not suit"):
+        for timestep in timesteps:
+            state = tuned.step(GAUSSIAN.model(untuned)(state, timestep), timestep, state).prev_sample
     untuned.set_timesteps(timesteps=timesteps)
     assert_close(state, loop(untuned, GAUSSIAN.model(untuned), noise))
 
 
-def test_flux_at_another_size_gets_the_untuned_solver():
-    pipe, arguments, untuned = prepared("flux")
-    tuned = ds.tune(pipe, 3, **SMALL, **arguments)
-    assert_close(*states(pipe, arguments | {"height": 16}, (tuned, 3), (untuned, 3)))
+def test_a_lowered_first_call_still_falls_back_at_another_shape():
+    pipe, _, untuned = prepared("ddpm", GAUSSIAN)
+    tuned = ds.tune(pipe, 5, **SMALL)
+    tuned.set_timesteps(5)
+    assert tuned.timesteps[0] < 900
+    pipe.unet.register_to_config(sample_size=16)
+    with pytest.warns(UserWarning, match="does not suit"):
+        assert_close(*states(pipe, {}, (tuned, 5), (untuned, 5)), atol=0.01, rtol=0)
 
 
 def test_a_fit_that_does_not_help_is_dropped(monkeypatch):
     pipe, arguments, untuned = prepared("ddpm")
-    monkeypatch.setattr(
-        "diffusers_schedules.tuning.fit._least_squares",
-        lambda spectrum, terms, _: torch.ones(len(terms), spectrum.band_count),
-    )
+    solve = fit._least_squares
+    monkeypatch.setattr(fit, "_least_squares", lambda *parts: (solve(*parts)[0] + 1, 0 * solve(*parts)[1]))
     tuned = ds.tune(pipe, 3, **SMALL)
-    assert_close(*states(pipe, arguments, (tuned, 3), (untuned, 3)))
+    with pytest.warns(UserWarning, match="none for 3"):
+        assert_close(*states(pipe, arguments, (tuned, 3), (untuned, 3)))
     assert tuned.report[3]["after"] == tuned.report[3]["before"]
+
+
+def test_a_fit_ends_inside_the_clip_range():
+    pipe, _ = tiny.ddpm()
+    pipe.scheduler = diffusers.DDPMScheduler(100, beta_schedule="squaredcos_cap_v2")
+    tiny.make_exact(pipe, Mixture((-0.9, 0.9), 0.3), ds.LogSNRScheduler.from_config(pipe.scheduler.config))
+    (result,) = states(pipe, {}, (tuned := ds.tune(pipe, 3, **SMALL), 3))
+    assert tuned.report[3]["after"] < tuned.report[3]["before"] and result.abs().max() == 1
 
 
 def test_an_interrupted_run_leaves_the_pipeline_alone():
@@ -98,102 +139,133 @@ def test_an_interrupted_run_leaves_the_pipeline_alone():
         raise KeyboardInterrupt
 
     pipe.unet.register_forward_hook(interrupt)
-    before = dict(vars(pipe)), dict(vars(pipe.unet))
+    before = attributes(pipe)
     with pytest.raises(KeyboardInterrupt):
         ds.tune(pipe, 3, **SMALL)
-    assert (vars(pipe), vars(pipe.unet)) == before
+    assert attributes(pipe) == before
 
 
-def test_tuning_keeps_to_its_budget_and_shares_references():
-    pipe, _ = tiny.ddpm()
-    counted = []
+def test_tuning_says_its_cost_first_and_keeps_to_it(capsys):
+    (pipe, _), counted, said = tiny.ddpm(), [], []
     pipe.unet.conv_in.register_forward_hook(lambda module, args, output: counted.append(len(output)))
-    ds.tune(pipe, 4, **SMALL | {"budget": 1000})
+    pipe.unet.conv_in.register_forward_hook(lambda *_: said.append(capsys.readouterr().out))
+    ds.tune(pipe, 3, budget=300, batch_size=4)
     alone = sum(counted)
-    ds.tune(pipe, [3, 4], **SMALL | {"budget": 1000})
-    assert 700 < alone <= 1050 and sum(counted) - alone < 1.7 * alone
+    assert 250 < alone <= 300 and f"{alone} model calls" in said[1]
+    ds.tune(pipe, [2, 3], **SMALL | {"budget": 300})
+    assert sum(counted) - alone < 1.5 * alone
 
 
-@pytest.mark.parametrize("counts", [range(25, 33), range(refine.MAX_CALLS - 7, refine.MAX_CALLS + 1)])
-def test_the_largest_tuned_scheduler_is_under_a_megabyte(counts):
-    spectrum = Spectrum((channels := refine.MAX_CHANNELS, 128, 128), torch.device("cpu"))
-    refiner = encode_refiner(Refiner(torch.rand(sum(part_sizes(channels))), torch.rand(VIEWS * channels + 1)))
-    fits = {
-        str(count): {
-            "log_snr": [0.1] * count,
-            "request": [],
-            "gains": encode(torch.rand(sum(term_counts(count, count <= refine.MAX_CALLS)), spectrum.band_count)),
-            "refiners": [refiner, refiner] * (count <= refine.MAX_CALLS),
-        }
-        for count in counts
-    }
-    tuned = {"shape": spectrum.shape, "mean": encode(spectrum.coarse(torch.rand(spectrum.shape))), "fits": fits}
-    assert len(ds.TunedScheduler(tuned=tuned).to_json_string()) < 1_000_000
+@pytest.mark.parametrize("steps", [1, 4, 8, 12, 20, 32])
+def test_the_default_budget_follows_the_size(steps):
+    flux, small = (Costs.within(None, [steps], 2, size).calls for size in (4096 * 64, 4 * 32 * 32))
+    assert 2 * flux <= 1500 < small
 
 
-def test_a_faint_error_in_a_clean_area_counts_for_more_than_in_a_busy_one():
-    torch.manual_seed(0)
-    error, grain = torch.randn(4, 3, 16, 16) * (torch.arange(16) < 8), 0.2 * torch.randn(4, 3, 16, 8)
-    in_busy, in_clean = (error + torch.nn.functional.pad(grain, sides) for sides in ((0, 8), (8, 0)))
-    assert rmse(in_busy, 0) == pytest.approx(rmse(in_clean, 0), rel=0.02)
-    plain, busy, clean = (visible_error(part, floor=1e-4) for part in (error, in_busy, in_clean))
-    assert clean - plain > 10 * (busy - plain) > 0
+def test_the_pipeline_sees_whole_runs_with_true_step_numbers():
+    (pipe, arguments, _), runs, scales = prepared("controlnet"), [], []
+    pipe.controlnet.register_forward_pre_hook(lambda _, a, k: scales.append(k["conditioning_scale"]), with_kwargs=True)
+
+    def note(running, step, timestep, tensors):
+        assert running is pipe
+        runs.extend([[]] * (step == 0))
+        runs[-1].append((pipe.num_timesteps, step, scales[-1]))
+        return tensors
+
+    ds.tune(pipe, 4, **SMALL, **arguments, control_guidance_end=0.5, callback_on_step_end=note)
+    assert {run[0][0] for run in runs} == {4, 24}
+    for run in runs:
+        count = run[0][0]
+        assert run == [(count, step, float(step < count / 2)) for step in range(count - 1)]
 
 
-def test_a_refiner_learns_a_nonlinear_rule_from_crops_and_is_stored_exactly():
-    torch.manual_seed(0)
-    views, fresh = torch.randn(2, 32, VIEWS, 8, 40)
-    with torch.inference_mode():
-        refiner = refine.train_refiner(views.clone(), views[:, :1] * (views[:, 1:2] > 0))
-    truth = fresh[:, :1] * (fresh[:, 1:2] > 0)
-    assert rms(refiner(fresh) - truth) < 0.7 * rms(fresh[:, :1] / 2 - truth)
-    assert torch.equal(decode_refiner(encode_refiner(refiner), (1, 8, 40))(fresh), refiner(fresh))
-
-
-def test_a_refiner_that_only_memorised_is_turned_off():
-    torch.manual_seed(0)
-    views = torch.randn(20, VIEWS, 8, 8)
-    assert not refine.train_refiner(views, torch.randn(20, 1, 8, 8))(views).any()
-
-
-def test_a_refiner_of_overflowed_states_can_still_be_stored_and_judged():
-    views = torch.full((16, VIEWS, 4, 4), torch.nan)
-    assert decode_refiner(encode_refiner(refine.train_refiner(views, views[:, :1])), (1, 4, 4)).scales.min() > 0
-
-
-def test_a_refined_step_beats_every_linear_one_and_survives_saving(tmp_path):
-    pipe, arguments, untuned = prepared("stable_diffusion", Mixture((-0.5, 0.5), 0.3))
-    arguments |= {"height": 16, "width": 16}
-    random_state, noise = torch.get_rng_state(), torch.randn(2, 4, 16, 16, generator=torch.Generator().manual_seed(1))
-    ds.tune(pipe, 1, budget=2500, batch_size=16, progress=False, **arguments).save_pretrained(tmp_path)
-    assert torch.equal(torch.get_rng_state(), random_state)
-    tuned = ds.TunedScheduler.from_pretrained(tmp_path)
-    truth, refined = states(pipe, arguments | {"latents": noise}, (untuned, 60), (tuned, 1))
-    best_linear = noise * (noise * truth).sum() / noise.square().sum()
-    assert rms(refined - truth) < 0.85 * rms(best_linear - truth)
-
-
-def test_refiners_that_do_harm_are_dropped(monkeypatch):
-    pipe, _, _ = prepared("ddpm")
-    harmful = Refiner(torch.full([sum(part_sizes(3))], 0.01), torch.ones(3 * VIEWS + 1))
-    monkeypatch.setattr("diffusers_schedules.tuning.fit.train_refiner", lambda *_: harmful)
-    assert not ds.tune(pipe, 2, budget=1800, progress=False).config["tuned"]["fits"]["2"]["refiners"]
-
-
-def test_a_damaged_config_is_refused(tuned_sd):
-    config = json.loads(tuned_sd[3].to_json_string())
-    config["tuned"]["fits"]["3"]["gains"] = config["tuned"]["fits"]["3"]["gains"][:-16]
-    with pytest.raises(ValueError, match="damaged"):
-        ds.TunedScheduler.from_config(config)
-
-
-def test_text_prompts_and_a_saved_pipeline(tmp_path):
-    pipe = tiny.text_to_image(tmp_path / "base")
-    pipe.scheduler = ds.tune(pipe, 3, **SMALL, prompt=list("abcdefgh"), negative_prompt="z", guidance_scale=2.0)
+def test_prompts_are_encoded_once_and_the_pipeline_can_be_saved(tmp_path):
+    pipe, encoded = tiny.text_to_image(tmp_path / "base"), []
+    pipe.text_encoder.register_forward_pre_hook(lambda _, args: encoded.extend(map(tuple, args[0].tolist())))
+    options = SMALL | {"budget": 300, "batch_size": 2, "prompt": list("abcdefgh"), "negative_prompt": "z"}
+    pipe.scheduler = ds.tune(pipe, 3, **options)
+    assert sorted(map(encoded.count, set(encoded))) == [1] * 8 + [8]
     pipe.save_pretrained(tmp_path / "tuned")
     again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "tuned")
     assert again.scheduler.report == pipe.scheduler.report
     assert_close(*(tiny.final_state(p, {"prompt": "q"}, 3) for p in (pipe, again)))
+
+
+def test_models_are_offloaded_after_every_run():
+    (pipe, arguments, _), events = prepared("stable_diffusion"), []
+    pipe.maybe_free_model_hooks = lambda: events.append("\n")
+    pipe.unet.register_forward_hook(lambda *_: events.append("."))
+    ds.tune(pipe, 3, **SMALL, **arguments)
+    assert events[-1] == "\n" and set(map(len, "".join(events).split())) == {1, 3, 24}
+
+
+@pytest.mark.skipif(not hasattr(diffusers, "FirstBlockCacheConfig"), reason="needs a newer diffusers")
+def test_a_cache_is_on_for_the_fit_and_off_for_its_references():
+    (pipe, arguments, _), seen = prepared("flux"), set()
+    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(0.2))
+    pipe.transformer.register_forward_hook(lambda model, *_: seen.add((pipe.num_timesteps, model.is_cache_enabled)))
+    ds.tune(pipe, 3, **SMALL, **arguments)
+    assert seen == {(1, False), (24, False), (3, True)} and pipe.transformer.is_cache_enabled
+
+
+def wan():
+    transformer = diffusers.WanTransformer3DModel(
+        (1, 2, 2), 2, 12, in_channels=4, out_channels=4, text_dim=16, freq_dim=16, ffn_dim=16, num_layers=1
+    )
+    vae = diffusers.AutoencoderKLWan(3, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    second = {"transformer_2": copy.deepcopy(transformer), "boundary_ratio": 0.7}
+    pipe = diffusers.WanPipeline(None, None, vae=vae, scheduler=scheduler, transformer=transformer, **second)
+    return pipe, tiny.text(prompt_embeds=(3, 16)) | {"height": 32, "width": 48, "num_frames": 5, "guidance_scale": 1.0}
+
+
+def svd():
+    unet = diffusers.UNetSpatioTemporalConditionModel(
+        sample_size=8,
+        down_block_types=("CrossAttnDownBlockSpatioTemporal",),
+        up_block_types=("CrossAttnUpBlockSpatioTemporal",),
+        block_out_channels=(32,),
+        layers_per_block=1,
+        num_attention_heads=2,
+        cross_attention_dim=16,
+        projection_class_embeddings_input_dim=6,
+        addition_time_embed_dim=2,
+    )
+    sigmas = {"sigma_min": 0.002, "sigma_max": 700.0, "use_karras_sigmas": True, "timestep_type": "continuous"}
+    scheduler = diffusers.EulerDiscreteScheduler(**tiny.SD_BETAS, **sigmas, prediction_type="v_prediction")
+    vae = diffusers.AutoencoderKLTemporalDecoder(block_out_channels=(32,))
+    pipe = diffusers.StableVideoDiffusionPipeline(vae, None, unet, scheduler, None)
+    pipe._encode_image = lambda image, *_: torch.zeros(len(image), 1, 16)
+    return pipe, {"image": torch.rand(2, 3, 8, 8), "height": 8, "width": 8, "num_frames": 2, "max_guidance_scale": 1.0}
+
+
+@pytest.mark.skipif(not hasattr(diffusers, "Wan22Blocks"), reason="needs a newer diffusers")
+@pytest.mark.parametrize("build", [wan, svd])
+def test_videos_get_bands_and_refiners_through_every_denoiser(build):
+    (pipe, arguments), used = build(), set()
+    exact = DATA.model(ds.LogSNRScheduler.from_config(pipe.scheduler.config))
+
+    def answer(model, args, kwargs, output):
+        used.add(model)
+        sample, timesteps = args or (kwargs["hidden_states"], kwargs["timestep"])
+        return (exact(sample[:, :, :4] if args else sample, timesteps),)
+
+    models = {part for name, part in pipe.components.items() if name.startswith(("unet", "transformer"))}
+    for model in models:
+        model.register_forward_hook(answer, with_kwargs=True)
+    tuned = ds.tune(pipe, 3, **SMALL | {"budget": 110, "batch_size": 2}, **arguments)
+    assert used == models and tuned.report[3]["after"] < 0.6 * tuned.report[3]["before"]
+    assert tuned.config.tuned["side"] in (6, 8) and tuned.config.tuned["samplers"]["3"]["fits"][0]["depth"]
+
+
+def test_two_processes_share_the_runs_and_get_the_same_scheduler():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}".split()
+    script = Path(__file__).with_name("two_processes.py")
+    run = python("-m", "accelerate.commands.launch", *launch, script, ACCELERATE_USE_CPU="true")
+    assert run.stdout.count("shared and alike") == 2
 
 
 @pytest.mark.parametrize(
@@ -215,8 +287,15 @@ def test_img2img_cannot_be_tuned():
         ds.tune(pipe, 3, **SMALL, **arguments)
 
 
+@pytest.mark.skipif(not hasattr(diffusers, "StableDiffusionXLModularPipeline"), reason="needs a newer diffusers")
+def test_a_modular_pipeline_is_refused_by_name():
+    with pytest.raises(ValueError, match="cannot drive a StableDiffusionXLModularPipeline"):
+        ds.tune(diffusers.StableDiffusionXLModularPipeline())
+
+
 @pytest.mark.parametrize("name", ["ddpm", "sd3"])
 def test_one_and_two_steps(name):
     pipe, arguments, _ = prepared(name)
-    report = ds.tune(pipe, [1, 2], **SMALL, **arguments).report
+    with torch.inference_mode():
+        report = ds.tune(pipe, [1, 2], **SMALL, **arguments).report
     assert all(report[count]["after"] < report[count]["before"] / 2 for count in (1, 2))

@@ -10,10 +10,10 @@ from diffusers import SchedulerMixin
 
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.registration import register
-from diffusers_schedules.interop.sampling import bits_per_dim, invert, sample
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.interop.tune import tune
 from diffusers_schedules.interop.tuned import TunedScheduler
+from diffusers_schedules.interop.units import bits_per_dim, invert, sample
 from diffusers_schedules.interop.variants import LearnedScheduler, ShiftedCosineScheduler, VEGeometricScheduler
 from diffusers_schedules.losses.callbacks import (
     DebiasedCallback,

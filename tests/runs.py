@@ -47,9 +47,14 @@ def weights_of(folder):
     return load_file(folder / "unet" / "diffusion_pytorch_model.safetensors")
 
 
-def assert_same_run(first, second, tolerance=0.0):
+def assert_same_state(first, second, tolerance=0.0):
     """Weights, EMA, learned schedule and adaptive statistics of the last checkpoints."""
     states = [load_state(checkpoints_in(folder)[-1]) for folder in (first, second)]
     parts = [[s["step"], s["weights"], s["ema"]["shadow_params"], s["objective"]] for s in states]
     torch.testing.assert_close(*parts, atol=tolerance, rtol=tolerance)
+
+
+def assert_same_run(first, second, tolerance=0.0):
+    """Also the UNets that were saved."""
+    assert_same_state(first, second, tolerance)
     torch.testing.assert_close(weights_of(first), weights_of(second), atol=tolerance, rtol=tolerance)

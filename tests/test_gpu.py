@@ -111,7 +111,7 @@ def test_training_and_resuming_in_mixed_precision(flags, tmp_path):
         "diffusers_schedules",
         "train",
         "--train_data_dir",
-        colour_folder(tmp_path / "data"),
+        colour_folder(tmp_path / "data", 50),
         *flags.split(),
     ]
     command += [

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from diffusers_schedules import plugins
-from diffusers_schedules.evaluation.loading import from_any_config, load_pipeline, load_scheduler, parse_spec
+from diffusers_schedules.evaluation.loading import from_any_config, load_pipeline, load_scheduler
 from diffusers_schedules.training.configs import type_of
 from diffusers_schedules.training.settings import TrainingSettings
+from diffusers_schedules.training.specs import parse_spec
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -8,7 +8,7 @@ from diffusers_schedules.evaluation.plots import plot
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("schedules", nargs="+", help="Plugin names (as in shifted-cosine:resolution=256), configs, folders or Hub ids.")
+    add("schedules", nargs="+", help="Plugin names (as in shifted-cosine:resolution=256), configs, runs or Hub ids.")
     add("--output", required=True, help="The picture to write: .png, .svg or .pdf.")
     add("--image", help="Also show this image noised along each schedule.")
     add("--callback", type=plugin_spec, default="min-snr", help="The loss weight to draw. Default: min-snr.")

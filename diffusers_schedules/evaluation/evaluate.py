@@ -1,6 +1,7 @@
 """How good a model is: distances to real images, likelihood, and loss by noise level."""
 
 from collections.abc import Iterable, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,29 @@ import torch
 from diffusers import UNet2DModel
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
 from diffusers_schedules.evaluation.loading import generate, load_pipeline, load_scheduler
 from diffusers_schedules.evaluation.real_images import RealImages, real_images
+from diffusers_schedules.interop.model_pipeline import LogSNRModelPipeline
+from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.sampling import DEFAULT_STEPS, bits_per_dim
+from diffusers_schedules.interop.units import Units
 from diffusers_schedules.losses.validation import validation_loss
+from diffusers_schedules.training.arrays import ArrayFormat, is_array
+from diffusers_schedules.training.batches import collated
+from diffusers_schedules.training.codecs import Codec, LatentCodec
+from diffusers_schedules.training.columns import BLANKS
 from diffusers_schedules.training.images import ImageFormat
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import Source, Stream, chunks, pick, spread_sample
 
 FEATURE_MODEL = "facebook/dinov2-small"
 VALIDATION_IMAGES = 64
+ARRAY_SIDE = 8
 
 
 class Features:
@@ -66,26 +76,60 @@ def _distances(first: Tensor, second: Tensor) -> dict[str, Any]:
     }
 
 
+def _array_features(samples: Tensor) -> Tensor:
+    """No pretrained network knows such data, so its values stand for it, averaged down to a few along each side."""
+    return adaptive_avg_pool2d(samples.float().cpu(), [min(side, ARRAY_SIDE) for side in samples.shape[2:]]).flatten(1)
+
+
 def _model_losses(
-    pipe: Any, real: RealImages, form: ImageFormat, likelihood_images: int, batch_size: int, seed: int
+    pipe: Any, real: RealImages, form: ImageFormat | ArrayFormat, likelihood_images: int, batch_size: int, seed: int
 ) -> dict[str, Any]:
-    unet, scheduler = pipe.unet, load_scheduler(pipe.scheduler)
-    source, classes = real.source, unet.config.num_class_embeds
+    """In what the network sees, without a class."""
+    pipe = pipe if isinstance(pipe, LogSNRModelPipeline) else LogSNRModelPipeline(pipe.scheduler, pipe.unet)
+    network, scheduler, vae = pipe.network, load_scheduler(pipe.scheduler), getattr(pipe, "vae", None)
+    device, units = network.device, Units.of(pipe.config)
+    codec = Codec(form, device) if vae is None else LatentCodec(form, device, vae, units, bf16=False)
 
     def model(sample: Tensor, timesteps: Tensor) -> Tensor:
-        no_class = torch.full((len(sample),), classes - 1, device=sample.device) if classes else None
-        return unet(sample, timesteps, no_class).sample
+        no_class = None if pipe.no_class is None else torch.full((len(sample),), pipe.no_class, device=device)
+        return network(sample, timesteps, no_class).sample
 
-    images = form.centred(spread_sample(source, VALIDATION_IMAGES)).to(unet.device, unet.dtype)
-    losses = validation_loss(model, scheduler, images, seed=seed, batch_size=batch_size)
+    def samples_of(records: list[Any]) -> Tensor:
+        parts = (collated(form, records[start : start + batch_size]) for start in range(0, len(records), batch_size))
+        return torch.cat([codec.encode(part, torch.zeros_like) for part in parts]).to(network.dtype)
+
+    samples = samples_of(spread_sample(real.source, VALIDATION_IMAGES))
+    losses = validation_loss(model, scheduler, samples, seed=seed, batch_size=batch_size)
     results: dict[str, Any] = {"training_loss" if real.trained_on else "validation_loss": losses}
-    if likelihood_images:
+    if likelihood_images and vae is None and isinstance(form, ImageFormat):
         generator, bits = torch.Generator().manual_seed(seed), []
-        for records in tqdm(_real_batches(source, likelihood_images, batch_size, seed), desc="Likelihood", leave=False):
-            images = form.centred(records).to(unet.device, unet.dtype)
-            bits.append(bits_per_dim(model, scheduler, images, tolerance=1e-3, generator=generator).value.cpu())
+        batches = _real_batches(real.source, likelihood_images, batch_size, seed)
+        for records in tqdm(batches, desc="Likelihood", leave=False):
+            found = bits_per_dim(model, scheduler, samples_of(records), tolerance=1e-3, generator=generator)
+            bits.append(found.value.cpu())
         results |= {"bits_per_dim": torch.cat(bits).mean().item(), "likelihood_images": sum(map(len, bits))}
     return results
+
+
+def _picture_features(
+    made: Iterable[Any], records: Iterable[list[Any]], real: RealImages, features: Features
+) -> tuple[Tensor, Tensor, ImageFormat]:
+    """Of the samples, and of real images at the samples' size."""
+    found = []
+    for images in made:
+        found.append(features(images))
+    form = ImageFormat(images[0].size[::-1], len(images[0].getbands()), real.bit_depth, real.verbatim)
+    return torch.cat(found), torch.cat([features(to_images(form.centred(batch))) for batch in records]), form
+
+
+def _arrays_features(
+    made: Iterable[np.ndarray], records: Iterable[list[Any]], units: Units | None
+) -> tuple[Tensor, Tensor, ArrayFormat]:
+    found = []
+    for arrays in map(torch.from_numpy, made):
+        found.append(_array_features(units.standardised(arrays) if units else arrays))
+    form = ArrayFormat(tuple(arrays.shape[1:]), units)
+    return torch.cat(found), torch.cat([_array_features(collated(form, batch).pixels) for batch in records]), form
 
 
 def evaluate(
@@ -109,12 +153,13 @@ def evaluate(
         num_images: Samples to draw. Twice as many real images are used, so that the floor is at the same count.
         likelihood_images: Real images for bits per dimension; 0 leaves it out.
         feature_model: A `transformers` vision model.
-        **sampling: `prompts`, `labels`, and arguments of the pipeline such as `guidance_scale`.
+        **sampling: `prompts`, `labels`, and arguments of the pipeline such as `guidance_scale`. The prompts are by
+            default captions of the data.
 
     Returns:
         "real_images", which says what they were; "frechet_distance", "kernel_distance" and "samples"; the same under
-        "floor", for real against real; and for pixel UNets "bits_per_dim" and, by log-SNR, "validation_loss", which on
-        the model's own training images is called "training_loss".
+        "floor", for real against real; for models without text "validation_loss" by log-SNR, which on the model's own
+        training images is called "training_loss"; and for models of pixels "bits_per_dim".
     """
     check_count("num_images", num_images, least=2)
     check_count("likelihood_images", likelihood_images, least=0)
@@ -126,17 +171,23 @@ def evaluate(
     available = 2 * num_images if isinstance(source, Stream) else len(source)
     if available < 4:
         raise ValueError(f"The data has {available} images; distances need at least 4.")
-    features, count = Features(feature_model, pipe.device), min(num_images, available // 2)
+    count, examples = min(num_images, available // 2), spread_sample(source, VALIDATION_IMAGES)
+    if is_array(examples[0]) != (on_arrays := bool(pipe.config.get("arrays"))):
+        raise ValueError(f"This model makes {'arrays' if on_arrays else 'pictures'}, but the data is of another kind.")
+    if not sampling.get("prompts") and "prompt" in signature(pipe.__call__).parameters:
+        sampling["prompts"] = [record.caption for record in examples if record.caption not in BLANKS]
 
-    made = []
     batches = generate(pipe, count, batch_size, seed, num_inference_steps=num_inference_steps, **sampling)
-    for images in tqdm(batches, desc="Sampling", total=-(-count // batch_size), leave=False):
-        made.append(features(images))
-    form = ImageFormat(images[0].size[::-1], len(images[0].getbands()), real.bit_depth, real.verbatim)
+    batches = tqdm(batches, desc="Sampling", total=-(-count // batch_size), leave=False)
     records = tqdm(_real_batches(source, 2 * count, batch_size, seed), desc="Real images", leave=False)
-    found = torch.cat([features(to_images(form.centred(batch))) for batch in records])
-    results = {"real_images": real.description} | _distances(torch.cat(made), found[::2])
+    made, found, form = (
+        _arrays_features(batches, records, Units.of(pipe.config))
+        if on_arrays
+        else _picture_features(batches, records, real, Features(feature_model, pipe.device))
+    )
+    results = {"real_images": real.description} | _distances(made, found[::2])
     results["floor"] = _distances(found[1::2], found[::2])
-    if isinstance(getattr(pipe, "unet", None), UNet2DModel) and len(pipe.components) == 2:
+    on_pixels = isinstance(getattr(pipe, "unet", None), UNet2DModel) and len(pipe.components) == 2
+    if on_pixels or isinstance(pipe, LogSNRPipeline):
         results |= _model_losses(pipe, real, form, likelihood_images, batch_size, seed)
     return results

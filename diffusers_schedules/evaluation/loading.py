@@ -1,7 +1,6 @@
 """Pipelines, schedulers and samples from what a user types on a command line."""
 
 import inspect
-import json
 import sys
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,11 +8,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-from diffusers import DiffusionPipeline
-from packaging.version import Version
-from PIL import Image
 
 from diffusers_schedules import plugins
 from diffusers_schedules.checks import check_choice, check_count, suggestion
@@ -22,10 +17,9 @@ from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.training.configs import run_config
-from diffusers_schedules.training.run_folder import INDEX_FILE, LORA_FILE, RunFolder
-
-DTYPE_KEYWORD = "dtype" if Version(diffusers.__version__) >= Version("0.44") else "torch_dtype"
-CONSTANTS = {"true": True, "false": False, "none": None}
+from diffusers_schedules.training.parts import open_pipeline
+from diffusers_schedules.training.run_folder import INDEX_FILE, LORA_FILE, NETWORK_FILE, RunFolder
+from diffusers_schedules.training.specs import parse_spec
 
 
 def from_any_config(config: Mapping[str, Any], **options: Any) -> LogSNRScheduler:
@@ -63,21 +57,6 @@ def load_scheduler(what: Any) -> LogSNRScheduler:
         return from_any_config(LogSNRScheduler.load_config(str(what)))
 
 
-def parse_spec(text: str) -> tuple[str, dict[str, Any]]:
-    """Split "ddim:eta=1" into a name and its arguments."""
-    name, _, arguments = text.partition(":")
-    options = {}
-    for argument in filter(None, arguments.split(",")):
-        key, equals, value = argument.partition("=")
-        if not equals:
-            raise ValueError(f"Cannot read {text!r}; write name:key=value,key=value.")
-        try:
-            options[key.strip()] = json.loads(value)
-        except ValueError:
-            options[key.strip()] = CONSTANTS.get(value.strip().lower(), value.strip())
-    return name, options
-
-
 def _device(name: str | None) -> torch.device:
     best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name is None:
@@ -95,17 +74,22 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
             print(f"The run in {folder} has not finished; using its newest weights, {model.name}.", file=sys.stderr)
         folder = model
     if (folder / LORA_FILE).exists() and not (folder / INDEX_FILE).exists() and (config := run_config(folder)):
-        base = config["pretrained_model_name_or_path"]
+        if not (base := config["pretrained_model_name_or_path"]):
+            raise ValueError(f"{folder} is a LoRA of a pipeline that was in memory; use `pipe.load_lora_weights`.")
         base = RunFolder(Path(base)).newest_weights() if Path(base).is_dir() else base
-        pipe = DiffusionPipeline.from_pretrained(base, **{DTYPE_KEYWORD: dtype})
+        pipe = open_pipeline(base, dtype)
         pipe.load_lora_weights(str(folder), weight_name=LORA_FILE)
         pipe.scheduler = load_scheduler(folder)
+    elif (folder / NETWORK_FILE).exists() and not (folder / INDEX_FILE).exists():
+        raise ValueError(
+            f"{folder} holds a network of your own class; load {NETWORK_FILE} into it, and use `ds.sample`."
+        )
     elif folder.is_dir() and not (folder / INDEX_FILE).exists():
         raise ValueError(f"{folder} has no {INDEX_FILE}; pass a pipeline folder, a checkpoint or a Hub id.")
     elif not folder.is_dir() and (folder.is_absolute() or len(folder.parts) != 2):
         raise ValueError(f"{model} is not a folder, nor a Hub id of the form owner/name.")
     else:
-        pipe = DiffusionPipeline.from_pretrained(str(model), **{DTYPE_KEYWORD: dtype})
+        pipe = open_pipeline(model, dtype)
     if type(pipe).__name__ in ("ScoreSdeVePipeline", "DDIMPipeline", "PNDMPipeline"):
         # These replace or bypass the scheduler that they are given.
         pipe = LogSNRPipeline(pipe.unet, pipe.scheduler)
@@ -139,8 +123,8 @@ def generate(
     prompts: Sequence[str] = (),
     labels: Sequence[Any] = (),
     **call: Any,
-) -> Iterator[list[Image.Image]]:
-    """Batches of images. Image i is drawn with seed + i, so it does not depend on the batch size."""
+) -> Iterator[Any]:
+    """Batches of images, or of arrays. Image i is drawn with seed + i, so it does not depend on the batch size."""
     check_count("num_images", count)
     check_count("batch_size", batch_size)
     takes = inspect.signature(pipe.__call__).parameters

@@ -1,11 +1,13 @@
-"""Pictures of schedules."""
+"""Pictures of schedules, and of the losses of runs."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -16,10 +18,13 @@ from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.callbacks import LossCallback
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
 from diffusers_schedules.training.files import write_whole
+from diffusers_schedules.training.history import Entry, read_history
 from diffusers_schedules.training.images import Record, cropped, decode
+from diffusers_schedules.training.run_folder import RunFolder
 
 TIMES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
 MAX_SIDE = 2048
+LOSS_POINTS = 100
 TIME_AXIS = "t (0 clean, 1 noisy)"
 
 
@@ -28,8 +33,13 @@ def _literal(label: str) -> str:
     return label.replace("$", r"\$")
 
 
-def _curves(figure: Any, schedulers: dict[str, LogSNRScheduler], callback: LossCallback, steps: int) -> None:
+def _curves(
+    figure: Any, schedulers: dict[str, LogSNRScheduler], callback: LossCallback, steps: int, order: list[str]
+) -> None:
+    """`order` gives each label its colour."""
     log_snr, alpha_bar, beta, density, weight, grid = figure.subplots(2, 3).flat
+    for axes in figure.axes:
+        axes.set_prop_cycle(color=[to_hex(f"C{order.index(label)}") for label in schedulers])
     t, lines = torch.linspace(0, 1, 1001, dtype=torch.float64), []
     for row, scheduler in enumerate(schedulers.values()):
         schedule, levels = scheduler.schedule, scheduler.schedule.log_snr(t)
@@ -52,6 +62,23 @@ def _curves(figure: Any, schedulers: dict[str, LogSNRScheduler], callback: LossC
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     figure.legend(lines, map(_literal, schedulers), loc="outside upper center", ncols=min(4, len(lines)), frameon=False)
+
+
+def _losses(figure: Any, histories: dict[str, list[Entry]]) -> None:
+    training, validation = figure.subplots(1, 2)
+    for number, (label, history) in enumerate(histories.items()):
+        style = {"color": f"C{number}", "label": _literal(label)}
+        if losses := [(entry.step, entry.loss) for entry in history if entry.loss is not None]:
+            means = [part.mean(0) for part in np.array_split(np.array(losses), min(len(losses), LOSS_POINTS))]
+            training.semilogy(*np.transpose(means), **style)
+        if losses := [(entry.step, entry.validation_loss) for entry in history if entry.validation_loss is not None]:
+            validation.semilogy(*np.transpose(losses), "o-", **style)
+    training.set(title="Training loss, with each run's own weight", xlabel="step")
+    validation.set(title="Validation loss, the same measure for every recipe", xlabel="step")
+    for axes in (training, validation):
+        axes.grid(alpha=0.3, which="both")
+        if axes.lines:
+            axes.legend(frameon=False)
 
 
 def _noised(figure: Any, schedulers: dict[str, LogSNRScheduler], image: Image.Image | str | Path) -> None:
@@ -87,11 +114,11 @@ def plot(
     output: str | Path | None = None,
     overwrite: bool = False,
 ) -> Figure:
-    """Compare schedules, and return the matplotlib figure.
+    """Compare schedules or training runs, and return the matplotlib figure.
 
     Args:
         *schedules: Schedulers, schedules, configs, plugin names such as "shifted-cosine:resolution=256", folders or
-            Hub ids.
+            Hub ids. A run's folder also shows its losses.
         image: Also show this image noised along each schedule, at its own resolution.
         callback: The loss weight to draw, on each scheduler's prediction type.
         output: Also save the figure here.
@@ -103,17 +130,28 @@ def plot(
         output = Path(output if Path(output).suffix or Path(output).is_dir() else f"{output}.png")
         check_output(output, [*schedules, image, getattr(image, "filename", None)], overwrite)
     schedulers: dict[str, LogSNRScheduler] = {}
+    histories: dict[str, list[Entry]] = {}
     for index, what in enumerate(schedules):
         kind = what.get("_class_name", "config") if isinstance(what, Mapping) else type(what).__name__
         label = labels[index] if labels else str(what) if isinstance(what, str | Path) else kind
-        schedulers[f"{label} ({index + 1})" if label in schedulers else label] = load_scheduler(what)
-    heights = [7, *([] if image is None else [2 * len(schedulers)])]
+        label = f"{label} ({index + 1})" if label in histories else label
+        histories[label] = read_history(Path(what)) if isinstance(what, str | Path) else []
+        # A run has losses before it has saved a scheduler.
+        if not histories[label] or (RunFolder(Path(what)).newest_weights() / "scheduler").is_dir():
+            schedulers[label] = load_scheduler(what)
+    panels: list[tuple[int, Callable[[Any], None]]] = []
+    if any(histories.values()):
+        panels.append((4, lambda part: _losses(part, histories)))
+    if schedulers:
+        weight = callback if isinstance(callback, LossCallback) else plugins.build("callback", callback)
+        panels.append((7, lambda part: _curves(part, schedulers, weight, num_inference_steps, list(histories))))
+    if schedulers and image is not None:
+        panels.append((2 * len(schedulers), lambda part: _noised(part, schedulers, image)))
+    heights = [height for height, _ in panels]
     figure = Figure(figsize=(13, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat
-    weight = callback if isinstance(callback, LossCallback) else plugins.build("callback", callback)
-    _curves(parts[0], schedulers, weight, num_inference_steps)
-    if image is not None:
-        _noised(parts[1], schedulers, image)
+    for part, (_, draw) in zip(parts, panels):
+        draw(part)
     if output is not None:
         _save(figure, Path(output))
     return figure

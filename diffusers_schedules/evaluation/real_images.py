@@ -1,5 +1,7 @@
 """Which real images a model is measured against."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,12 @@ from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import Source
 from diffusers_schedules.training.split_names import TEST, TRAIN, VALIDATION, canonical
 from diffusers_schedules.training.splits import find_splits
-from diffusers_schedules.training.survey import bit_depth_of, survey
+from diffusers_schedules.training.survey import Survey, bit_depth_of, survey
 
 # The settings that decide which records a run read.
 READING = (
     *("dataset_config_name", "streaming", "max_train_steps", "image_column", "label_column", "caption_column"),
-    *("cache_dir", "bit_depth"),
+    *("cache_dir", "bit_depth", "instance_prompt"),
 )
 
 
@@ -46,14 +48,23 @@ def _is_at(settings: TrainingSettings, location: str | None) -> bool:
 
 
 def _read_as_trained(settings: TrainingSettings, config: dict[str, Any]) -> TrainingSettings:
-    return replace(settings, **{name: getattr(settings, name) or config[name] for name in READING})
+    return replace(settings, **{name: getattr(settings, name) or config.get(name) for name in READING})
+
+
+def _fingerprints(settings: TrainingSettings, config: dict[str, Any], split: str, found: Survey) -> Iterator[str]:
+    yield found.fingerprint
+    if config["partition"].get("captioned"):
+        # Caption files are read only when they are needed, and other data need have none.
+        with suppress(ValueError):
+            source = find_splits(_read_as_trained(settings, config), needs_captions=True).open(split)
+            yield survey(source, check_all=False).fingerprint
 
 
 def _other_data(settings: TrainingSettings, config: dict[str, Any] | None) -> RealImages:
     splits = find_splits(settings)
     name = settings.split or splits.find(TEST) or splits.find(VALIDATION) or TRAIN
     found = survey(source := splits.open(name), check_all=False)
-    if config and found.fingerprint == config["partition"]["fingerprint"]:
+    if config and config["partition"]["fingerprint"] in _fingerprints(settings, config, name, found):
         # The model's own data, moved or copied.
         return _own_data(_read_as_trained(settings, config), config)
     bit_depth = bit_depth_of(found, settings.bit_depth) or 16
@@ -62,7 +73,9 @@ def _other_data(settings: TrainingSettings, config: dict[str, Any] | None) -> Re
 
 def _own_data(settings: TrainingSettings, config: dict[str, Any]) -> RealImages:
     partition, trained = Partition(**config["partition"]), config["split"]
-    splits = find_splits(settings, verbatim=partition.verbatim)
+    apart = partition.validation_location
+    settings = replace(settings, validation_data_dir=apart if apart and Path(apart).is_dir() else None)
+    splits = find_splits(settings, partition.captioned, partition.verbatim)
     images = RealImages([], "", False, settings.bit_depth or 16, partition.verbatim)
     unseen = (name for name in map(splits.find, (TEST, VALIDATION)) if name and name != splits.find(trained))
     name = settings.split or next(unseen, trained)
@@ -87,7 +100,7 @@ def real_images(settings: TrainingSettings, model_folder: Path | None) -> RealIm
     """The data and split that `settings` name; by default the model's own data, and held-out images."""
     config = _config_of(model_folder)
     named = settings.dataset_name or settings.train_data_dir
-    if config is None and not named:
+    if not named and (config is None or config["partition"].get("in_memory")):
         raise ValueError(
             "Nothing says what this model was trained on; name the real images with `data`, "
             "`--dataset_name` or `--train_data_dir`."

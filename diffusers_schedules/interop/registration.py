@@ -4,6 +4,7 @@ import diffusers
 from diffusers.pipelines import pipeline_loading_utils
 
 from diffusers_schedules.interop import stock_training  # noqa: F401
+from diffusers_schedules.interop.model_pipeline import LogSNRModelPipeline
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 
 
@@ -14,3 +15,4 @@ def register() -> None:
     }
     # `DiffusionPipeline.from_pretrained` looks pipeline classes up on the diffusers module alone.
     diffusers.LogSNRPipeline = LogSNRPipeline
+    diffusers.LogSNRModelPipeline = LogSNRModelPipeline

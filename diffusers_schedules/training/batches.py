@@ -3,24 +3,27 @@
 So a run gives the same result when it is resumed, or split over other numbers of processes and accumulation steps.
 """
 
+import random
 import signal
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffusers_schedules.training.images import ImageFormat, Record
+from diffusers_schedules.training.buckets import BucketOrder
+from diffusers_schedules.training.images import Frame, Record
 from diffusers_schedules.training.processes import Team
 from diffusers_schedules.training.sources import Source, Stream, pick
 
 # Noise is drawn for this many places at a time, or fewer if they would hold more than this many numbers.
 BLOCK_PLACES, BLOCK_NUMBERS = 64, 2**20
 # Independent streams of randomness.
-ORDER, AUGMENTATION, LEVELS, NOISE, LATENTS, DROPOUT, HELD_OUT = range(7)
+ORDER, AUGMENTATION, LEVELS, NOISE, LATENTS, DROPOUT, HELD_OUT, USER = range(8)
 
 
 def derived_seed(*key: int) -> int:
@@ -36,6 +39,35 @@ def noise_like(like: Tensor, first_place: int, key: tuple[int, ...]) -> Tensor:
     return torch.cat(blocks)[first_place % size :][: len(like)]
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA keeps the source of a copy alive until the copy is done; MPS would read freed memory."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def seeded(*key: int) -> Iterator[None]:
+    """A user's data set may augment at random, with any of the global generators."""
+    states, seed = (random.getstate(), np.random.get_state(), torch.get_rng_state()), derived_seed(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+class Format(Protocol):
+    """How records become numbers. If they are `encoded`, they are an autoencoder's output."""
+
+    @property
+    def encoded(self) -> bool: ...
+
+    def example(self, record: Record, place: float = 0.5, flip: bool = False) -> tuple[np.ndarray, Frame]: ...
+
+
 class Batch(NamedTuple):
     """Part of a global batch. `chance` is a uniform number for each example, for dropping its condition."""
 
@@ -44,6 +76,19 @@ class Batch(NamedTuple):
     captions: list[str | None]
     chance: Tensor
     first_place: int
+    frames: Tensor
+    encoded: bool
+
+
+def collated(form: Format, records: Sequence[Record], draws: np.ndarray | None = None, first_place: int = 0) -> Batch:
+    """A row of `draws` has an example's crop, whether it is mirrored, and its chance. By default crops are centred."""
+    draws = np.tile([0.5, 0, 1], (len(records), 1)) if draws is None else draws
+    arrays, frames = zip(
+        *(form.example(record, at, bool(flip)) for record, (at, flip, _) in zip(records, draws.tolist()))
+    )
+    labels, captions = [record.label for record in records], [record.caption for record in records]
+    pixels, framed = torch.from_numpy(np.stack(arrays)), torch.from_numpy(np.array(frames, dtype=np.float32))
+    return Batch(pixels, labels, captions, torch.tensor(draws[:, 2]), first_place, framed, form.encoded)
 
 
 @dataclass
@@ -52,14 +97,15 @@ class Batches:
 
     source: Source
     seed: int
-    image_format: ImageFormat
+    image_format: Format
     center_crop: bool
     random_flip: bool
     size: int
     accumulation: int = 1
     team: Team = field(default_factory=Team)
     readers: int = 1
-    _order: tuple[int, np.ndarray] | None = field(default=None, init=False)
+    buckets: BucketOrder | None = None
+    _orders: dict[tuple[int, ...], tuple[int, np.ndarray]] = field(default_factory=dict, init=False)
 
     @property
     def total(self) -> int:
@@ -73,27 +119,34 @@ class Batches:
             (first_place + len(records), 3)
         )
         draws = draws[first_place:]
-        pixels = [
-            self.image_format.array(record, 0.5 if self.center_crop else at, self.random_flip and coin < 0.5)
-            for record, (at, coin, _) in zip(records, draws.tolist())
-        ]
-        labels, captions = [record.label for record in records], [record.caption for record in records]
-        return Batch(torch.from_numpy(np.stack(pixels)), labels, captions, torch.tensor(draws[:, 2]), first_place)
+        draws[:, 0] = 0.5 if self.center_crop else draws[:, 0]
+        draws[:, 1] = self.random_flip & (draws[:, 1] < 0.5)
+        return collated(self.image_format, records, draws, first_place)
 
-    def _index_at(self, position: int, length: int) -> int:
-        """Epochs follow each other with no gap, so every batch is full and no example is dropped."""
-        epoch, offset = divmod(position, length)
-        if self._order is None or self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng(derived_seed(self.seed, ORDER, epoch)).permutation(length)
-        return int(self._order[1][offset])
+    def _shuffled(self, start: int, length: int, *bucket: int) -> list[int]:
+        """A batch of indices. Epochs follow each other with no gap, so every batch is full and nothing is dropped."""
+        indices: list[int] = []
+        while len(indices) < self.size:
+            epoch, offset = divmod(start + len(indices), length)
+            if bucket not in self._orders or self._orders[bucket][0] != epoch:
+                order = np.random.default_rng(derived_seed(self.seed, ORDER, epoch, *bucket)).permutation(length)
+                self._orders[bucket] = epoch, order
+            indices += self._orders[bucket][1][offset : offset + self.size - len(indices)].tolist()
+        return indices
 
     def __getitem__(self, number: int) -> Batch | ValueError:
         assert not isinstance(self.source, Stream)
         step, part = divmod(number, self.accumulation)
-        start = step * self.total + self._first_place(part)
-        indices = [self._index_at(position, len(self.source)) for position in range(start, start + self.size)]
+        place = self._first_place(part)
+        if self.buckets:
+            bucket, turn = self.buckets.at(step)
+            members = self.buckets.members[bucket]
+            indices = members[self._shuffled(turn * self.total + place, len(members), bucket)].tolist()
+        else:
+            indices = self._shuffled(step * self.total + place, len(self.source))
         try:
-            return self.collate(pick(self.source, indices), step, self._first_place(part))
+            with seeded(self.seed, USER, step, place):
+                return self.collate(pick(self.source, indices), step, place)
         except ValueError as error:
             # Raised in a worker, it would reach the user wrapped in a traceback.
             return error

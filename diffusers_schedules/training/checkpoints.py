@@ -47,7 +47,13 @@ def _recipe_names() -> list[str]:
 
 def inherited(settings: TrainingSettings, given: Collection[str], stored: dict[str, Any]) -> TrainingSettings:
     """What is not given again is as it was, even if the hardware or this package's defaults have changed since."""
-    names = [*_recipe_names(), "train_batch_size", "checkpoints_total_limit"]
+    names = [
+        *_recipe_names(),
+        "train_batch_size",
+        "checkpoints_total_limit",
+        "validation_data_dir",
+        "validation_prompt",
+    ]
     if "train_batch_size" not in given:
         names.append("gradient_accumulation_steps")
     if settings.num_epochs in (None, stored["num_epochs"]) and "max_train_steps" not in given:

@@ -21,13 +21,14 @@ CONFIG_FILE = "training_config.json"
 MAX_BYTES = 2**20
 NULLS = ("", "~", "null", "Null", "NULL")
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+FINE_TUNING = ("pretrained_model_name_or_path", "rank", "lora_layers")
 # A flag also displaces those settings of a file that would override it, or that belong to what it replaces.
 DISPLACES = {
     "num_epochs": ("max_train_steps",),
     "train_data_dir": ("dataset_name", "dataset_config_name", "streaming"),
     "dataset_name": ("train_data_dir",),
-    "model_size": ("model_config_name_or_path", "pretrained_model_name_or_path", "rank"),
-    "model_config_name_or_path": ("model_size", "pretrained_model_name_or_path", "rank"),
+    "model_size": ("model_config_name_or_path", *FINE_TUNING),
+    "model_config_name_or_path": ("model_size", *FINE_TUNING),
     "pretrained_model_name_or_path": ("model_size", "model_config_name_or_path"),
 }
 

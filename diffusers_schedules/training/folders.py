@@ -12,10 +12,11 @@ from pathlib import Path
 from PIL import Image
 
 from diffusers_schedules.training import format_1
-from diffusers_schedules.training.columns import CAPTION_NAMES, LABEL_NAMES, as_text, choose_column, named
+from diffusers_schedules.training.arrays import SUFFIX
+from diffusers_schedules.training.columns import BLANKS, CAPTION_NAMES, LABEL_NAMES, as_text, choose_column, named
 from diffusers_schedules.training.configs import is_run
 from diffusers_schedules.training.images import Record
-from diffusers_schedules.training.metadata import METADATA_FILES, path_key, read_tables
+from diffusers_schedules.training.metadata import CAPTION_SUFFIXES, METADATA_FILES, path_key, read_caption, read_tables
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.split_names import TRAIN, Folder, canonical, splits_of
 
@@ -30,9 +31,10 @@ UNDEVELOPED = (
 )
 
 
-def files_under(root: Path, output_dir: str) -> dict[Folder, list[str]]:
-    """The paths in each folder. What a run wrote, this one or an earlier one, is never data."""
-    found, visited = {}, {os.path.realpath(output_dir)}
+def files_under(root: Path, settings: TrainingSettings) -> dict[Folder, list[str]]:
+    """The paths in each folder. What a run wrote is never data, and the two data folders never hold each other."""
+    apart = (settings.output_dir, settings.validation_data_dir, settings.train_data_dir, settings.dataset_name)
+    found, visited = {}, {os.path.realpath(path) for path in apart if path}
     for folder, subfolders, names in os.walk(root, followlinks=True):
         visited.add(os.path.realpath(folder))
         subfolders[:] = [
@@ -61,17 +63,32 @@ def _class_name(label: str | None) -> str | None:
     return label and re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFC", label))
 
 
+def _examples_among(files: dict[Folder, list[str]], root: Path, verbatim: bool) -> dict[Folder, list[str]]:
+    """The images or, if there are none, the arrays. Arrays beside as many images are taken for their by-products."""
+    images = ending_in(files, image_suffixes() + (() if verbatim else UNDEVELOPED))
+    arrays = {} if verbatim else ending_in(files, (SUFFIX,))
+    image_count, array_count = (sum(map(len, found.values())) for found in (images, arrays))
+    if 0 < image_count < array_count:
+        raise ValueError(f"{root} holds {array_count:,} .npy files and {image_count:,} images; move one kind out.")
+    if not (images or arrays):
+        raise ValueError(f"The folder {root} holds no images, and no .npy files.")
+    return images or arrays
+
+
 class ImageFolder:
     """`splits` maps each split to its files and their class folders; `strays` are the images in no split."""
 
     def __init__(self, root: Path, settings: TrainingSettings, needs_captions: bool, verbatim: bool) -> None:
         if not root.is_dir():
-            raise ValueError(f"`train_data_dir` {root} is not a folder.")
+            flag = "validation_data_dir" if root == Path(settings.validation_data_dir or "") else "train_data_dir"
+            raise ValueError(f"`{flag}` {root} is not a folder.")
         self.settings, self.needs_captions, self.verbatim = settings, needs_captions, verbatim
-        files = files_under(root, settings.output_dir)
-        images = ending_in(files, image_suffixes() + (() if verbatim else UNDEVELOPED))
-        if not images:
-            raise ValueError(f"The folder {root} holds no images.")
+        files = files_under(root, settings)
+        images = _examples_among(files, root, verbatim)
+        texts = ending_in(files, CAPTION_SUFFIXES) if needs_captions and not verbatim else {}
+        self.caption_files: dict[str, list[str]] = defaultdict(list)
+        for path in (path for paths in texts.values() for path in paths):
+            self.caption_files[path_key(os.path.splitext(path)[0])].append(path)
         self.tables = {
             folder: tables
             for folder, paths in files.items()
@@ -129,7 +146,18 @@ class ImageFolder:
             records = self._described(images, read_tables(tables))
         else:
             records = [Record(path, path, "/".join(classes[path]) or None) for path in images]
+        records = list(map(self._captioned, records)) if self.caption_files else records
         return records if self.verbatim else [record._replace(label=_class_name(record.label)) for record in records]
+
+    def _captioned(self, record: Record) -> Record:
+        """photo.txt or photo.jpg.txt describes photo.jpg, unless the metadata does."""
+        names = (record.name, os.path.splitext(record.name)[0])
+        paths = [path for name in names for path in self.caption_files.get(path_key(name), ())]
+        if record.caption not in BLANKS or not paths:
+            return record
+        if len(captions := set(map(read_caption, paths))) > 1:
+            raise ValueError(f"{' and '.join(paths)} give {record.name} different captions; keep one.")
+        return record._replace(caption=captions.pop())
 
     def _described(self, images: list[str], rows: dict[str, dict[str, object]]) -> list[Record]:
         if missing := sorted(rows.keys() - self.known):
@@ -141,7 +169,8 @@ class ImageFolder:
         settings, columns = self.settings, list(dict.fromkeys(column for row in rows.values() for column in row))
         labels, captions = named(columns, LABEL_NAMES), named(columns, CAPTION_NAMES)
         label = choose_column("label_column", settings.label_column, columns, labels, settings.class_conditional)
-        caption = choose_column("caption_column", settings.caption_column, columns, captions, self.needs_captions)
+        needed = self.needs_captions and bool(captions or not (self.caption_files or settings.instance_prompt))
+        caption = choose_column("caption_column", settings.caption_column, columns, captions, needed)
         described = ((path, rows[path_key(path)]) for path in images)
         return [
             Record(path, path, as_text(row.get(label or "")), as_text(row.get(caption or "")))

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 from torch import Tensor
 
+from diffusers_schedules.training.buckets import bucket_of
 from diffusers_schedules.training.colours import to_srgb
 
 MAX_PIXELS = 80_000_000
@@ -19,13 +20,15 @@ BACKGROUND = "white"
 # Pillow's modes for whole numbers of more than 8 bits.
 DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I")
 BIT_DEPTHS = (8, 10, 12, 14, 16)
+# As SDXL is told it: the image's height and width, the crop's top and left after resizing, and its height and width.
+Frame = tuple[int, ...]
 
 
 class Record(NamedTuple):
-    """One example. `image` is a path, a file's bytes or an image; `name` is what an error calls it."""
+    """One example. `image` is a path, a file's bytes, an image or an array; `name` is what an error calls it."""
 
     name: str
-    image: str | bytes | Image.Image | None
+    image: str | bytes | Image.Image | np.ndarray | None
     label: str | None = None
     caption: str | None = None
 
@@ -34,7 +37,7 @@ class Record(NamedTuple):
 def opened(record: Record) -> Iterator[Image.Image]:
     """The image as it is stored, not yet read. Any failure inside is put down to this record."""
     try:
-        if record.image is None:
+        if record.image is None or isinstance(record.image, np.ndarray):
             raise ValueError("there is no image")
         if isinstance(record.image, Image.Image):
             yield record.image
@@ -80,6 +83,14 @@ def decode(record: Record, bit_depth: int = 16, verbatim: bool = False) -> Image
         return flattened(image, bit_depth, verbatim)
 
 
+def _corner(image: Image.Image, size: tuple[int, int], place: float) -> tuple[int, int, int, int]:
+    """The crop's top and left in the resized image; and the pixels that the edge which fits exactly has, and gets."""
+    height, width = size
+    have, want = (image.width, width) if image.width * height <= image.height * width else (image.height, height)
+    top, left = (round(place * (edge * want // have - kept)) for edge, kept in zip(image.size[::-1], size))
+    return top, left, have, want
+
+
 def cropped(
     image: Image.Image, size: tuple[int, int], channels: int, place: float = 0.5, flip: bool = False
 ) -> np.ndarray:
@@ -88,11 +99,9 @@ def cropped(
     if channels == 1 and image.mode == "RGB":
         image = image.convert("L")
     if image.size != (width, height):
-        # The edge that fits exactly has `have` pixels, and gets `want`.
-        have, want = (image.width, width) if image.width * height <= image.height * width else (image.height, height)
         # Crops start on whole pixels of the result, so that an image of the right height is never blurred.
-        edges = zip(image.size, (width, height))
-        left, top = (round(place * (edge * want // have - kept)) * have / want for edge, kept in edges)
+        row, column, have, want = _corner(image, size, place)
+        top, left = row * have / want, column * have / want
         right, bottom = min(left + width * have / want, image.width), min(top + height * have / want, image.height)
         image = image.resize((width, height), Image.Resampling.BILINEAR, (left, top, right, bottom))
     values = np.asarray(image, dtype=np.float32).reshape(height, width, -1).transpose(2, 0, 1) / 127.5 - 1
@@ -101,15 +110,29 @@ def cropped(
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """How a run turns records into numbers. `size` is (height, width)."""
+    """How a run turns records into numbers. `size` is (height, width); with buckets, only its area counts."""
 
     size: tuple[int, int]
     channels: int
     bit_depth: int = 16
     verbatim: bool = False
+    bucket_multiple: int | None = None
+    encoded: ClassVar[bool] = False
 
-    def array(self, record: Record, place: float = 0.5, flip: bool = False) -> np.ndarray:
-        return cropped(decode(record, self.bit_depth, self.verbatim), self.size, self.channels, place, flip)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.channels, *self.size
+
+    def size_for(self, image: tuple[int, int]) -> tuple[int, int]:
+        """The (height, width) that an image of this (width, height) gets."""
+        return bucket_of(image, self.size, self.bucket_multiple) if self.bucket_multiple else self.size
+
+    def example(self, record: Record, place: float = 0.5, flip: bool = False) -> tuple[np.ndarray, Frame]:
+        image = decode(record, self.bit_depth, self.verbatim)
+        size = self.size_for(image.size)
+        top, left = _corner(image, size, place)[:2]
+        left = _corner(image, size, 1.0)[1] - left if flip else left
+        return cropped(image, size, self.channels, place, flip), (image.height, image.width, top, left, *size)
 
     def centred(self, records: Sequence[Record]) -> Tensor:
-        return torch.from_numpy(np.stack([self.array(record) for record in records]))
+        return torch.from_numpy(np.stack([self.example(record)[0] for record in records]))

@@ -12,40 +12,52 @@ from diffusers.training_utils import EMAModel
 from torch import Tensor, nn
 
 from diffusers_schedules.losses.objective import DiffusionLoss
+from diffusers_schedules.losses.training_noise import TrainingNoise, training_noise
+from diffusers_schedules.solvers.denoiser import Model
 from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
 from diffusers_schedules.training.optimizer import build_optimizer
-from diffusers_schedules.training.settings import TrainingSettings
-from diffusers_schedules.training.tasks import Task
+from diffusers_schedules.training.plan import RunPlan
 
 MAX_GRADIENT_NORM = 1.0
 MOST_JOINING_STEPS = 500
+
+training_noise.register(TrainingNoise, lambda levels: levels)
 
 
 class _Step(nn.Module):
     """The model and the objective in one module, so that one wrapper keeps both in step across processes."""
 
-    def __init__(self, model: nn.Module, objective: DiffusionLoss, compiled: bool, graphs: bool) -> None:
+    def __init__(self, plan: RunPlan, objective: DiffusionLoss, graphs: bool) -> None:
         super().__init__()
-        self.model, self.objective = model, objective
-        mode = "reduce-overhead" if graphs else None
-        self.call = torch.compile(model.__call__, mode=mode, dynamic=False) if compiled else model.__call__
+        self.model, self.objective = plan.task.model, objective
+        self.scheduler, self.noise_by_size = plan.scheduler, plan.noise_by_size
+        self.call: Model = plan.task.network.__call__
+        if plan.settings.compile:
+            # Buckets have more shapes than torch compiles for.
+            fixed = plan.batches.buckets is None
+            self.call = torch.compile(
+                self.call, mode="reduce-overhead" if graphs and fixed else None, dynamic=not fixed
+            )
 
     def forward(self, samples: Tensor, **arguments: Any) -> Tensor:
-        return self.objective(self.call, samples, **arguments)
+        self.objective.scheduler = self.noise_by_size.get(samples.shape[2:], self.scheduler)
+        try:
+            return self.objective(self.call, samples, **arguments)
+        finally:
+            self.objective.scheduler = self.scheduler
 
 
 class Learner:
     """Takes optimiser steps. Nothing in `update` waits for a GPU, except the loss scaler of fp16."""
 
-    def __init__(
-        self, task: Task, objective: DiffusionLoss, settings: TrainingSettings, accelerator: Accelerator
-    ) -> None:
+    def __init__(self, plan: RunPlan, objective: DiffusionLoss, accelerator: Accelerator) -> None:
+        task, settings = plan.task, plan.settings
         self.task, self.objective, self.settings, self.accelerator = task, objective, settings, accelerator
         if settings.gradient_checkpointing:
             task.model.enable_gradient_checkpointing()
         if settings.enable_xformers_memory_efficient_attention:
             task.model.enable_xformers_memory_efficient_attention()
-        task.to(accelerator.device, torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32)
+        task.network.to(accelerator.device)
         objective.to(accelerator.device)
         self.weights = [weight for weight in task.model.train().parameters() if weight.requires_grad]
         optimizer = build_optimizer(task.model, objective, settings)
@@ -58,8 +70,7 @@ class Learner:
         )
         # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
         graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
-        step = _Step(task.model, objective, settings.compile, graphs)
-        self.module, self.optimizer = accelerator.prepare(step, optimizer)
+        self.module, self.optimizer = accelerator.prepare(_Step(plan, objective, graphs), optimizer)
         self.ema = settings.use_ema and EMAModel(
             self.weights,
             decay=settings.ema_max_decay,
@@ -101,7 +112,7 @@ class Learner:
             torch.manual_seed(derived_seed(seed, DROPOUT, self.step, place))
             samples, conditioning = self.task.encode(
                 batch,
-                settings.condition_dropout,
+                settings.condition_dropout or 0.0,
                 partial(noise_like, first_place=place, key=(seed, LATENTS, self.step)),
             )
             with nullcontext() if last else accelerator.no_sync(self.module):
@@ -141,8 +152,15 @@ class Learner:
             if self.ema:
                 self.ema.restore(self.weights)
 
+    def finish(self) -> None:
+        """Leave the model as it was saved."""
+        if self.ema:
+            self.ema.copy_to(self.weights)
+        self.task.model.eval()
+
     def _named_weights(self) -> dict[str, Tensor]:
-        return {name: weight.data for name, weight in self.task.model.named_parameters() if weight.requires_grad}
+        trained = {name: weight.data for name, weight in self.task.model.named_parameters() if weight.requires_grad}
+        return trained | self.task.network.untrained_state()
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.accelerator.scaler

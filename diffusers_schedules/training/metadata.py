@@ -1,4 +1,4 @@
-"""The metadata.csv or metadata.jsonl of an image folder."""
+"""The metadata.csv or metadata.jsonl of an image folder, and its caption files."""
 
 import csv
 import io
@@ -11,6 +11,19 @@ from pathlib import Path
 from typing import Any
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")
+CAPTION_SUFFIXES = (".txt", ".caption")
+MAX_CAPTION_BYTES = 2**20
+
+
+def read_caption(path: str) -> str:
+    """The whole file as one line."""
+    if os.path.getsize(path) > MAX_CAPTION_BYTES:
+        raise ValueError(f"{path} has over {MAX_CAPTION_BYTES:,} bytes, which is too many for a caption.")
+    with suppress(UnicodeDecodeError):
+        # UTF-16 without its mark passes for UTF-8 with a zero beside each letter.
+        if "\0" not in (text := Path(path).read_text(encoding="utf-8-sig")):
+            return unicodedata.normalize("NFC", " ".join(text.split()))
+    raise ValueError(f"{path} is not UTF-8; save it as UTF-8.")
 
 
 def _csv_rows(text: str) -> list[dict[str, Any]]:

@@ -5,12 +5,15 @@ import html
 import json
 import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 from huggingface_hub import ModelCardData
 
+from diffusers_schedules.training.run_folder import NETWORK_FILE
 from diffusers_schedules.training.settings import TrainingSettings
+from diffusers_schedules.training.specs import parse_spec
 
+Kind = Literal["pictures", "text", "arrays", "own"]
 SIGNATURE = "\n<!-- diffusers-schedules replaces this card until it is edited: "
 
 
@@ -53,30 +56,44 @@ def is_unedited(card: str) -> bool:
     return card == _signed(card.rpartition(SIGNATURE)[0])
 
 
-def model_card(settings: TrainingSettings, repo_id: str, text_to_image: bool, own_scheduler: bool) -> str:
+def _usage(settings: TrainingSettings, repo_id: str, kind: Kind, own_scheduler: bool) -> list[str]:
+    repo, steps = _literal(repo_id), settings.ddpm_num_inference_steps
+    scheduler = [
+        f"scheduler_class = diffusers_schedules.scheduler_class({_literal(parse_spec(str(settings.scheduler))[0])})",
+        f'scheduler = scheduler_class.from_pretrained({repo}, subfolder="scheduler")',
+    ]
+    if kind == "own":
+        return [
+            "from huggingface_hub import hf_hub_download\nfrom safetensors.torch import load_file\n",
+            f"network.load_state_dict(load_file(hf_hub_download({repo}, {_literal(NETWORK_FILE)})))",
+            *scheduler,
+            f"samples = diffusers_schedules.sample(network.eval(), scheduler, noise, {steps}).value",
+        ]
+    base = _literal(hub_id(settings.pretrained_model_name_or_path) or "BASE_MODEL")
+    condition = '"a prompt", ' if kind == "text" else "class_labels=[0], " if settings.class_conditional else ""
+    return [
+        "from diffusers import DiffusionPipeline\n",
+        f"pipe = DiffusionPipeline.from_pretrained({base if settings.rank else repo})",
+        *([f"pipe.load_lora_weights({repo})"] if settings.rank else []),
+        *([scheduler[0], f"pipe.{scheduler[1]}"] if own_scheduler else []),
+        f"{'array' if kind == 'arrays' else 'image'} = pipe({condition}num_inference_steps={steps}).images[0]",
+    ]
+
+
+def model_card(settings: TrainingSettings, repo_id: str, kind: Kind, own_scheduler: bool) -> str:
     """`own_scheduler` is for a LoRA that needs its saved scheduler in place of its base's."""
     base, dataset = hub_id(settings.pretrained_model_name_or_path), hub_id(settings.dataset_name)
-    task = "text-to-image" if text_to_image else "unconditional-image-generation"
+    task = {"text": "text-to-image", "pictures": "unconditional-image-generation"}.get(kind)
     tags = ["diffusers-schedules", *(["lora"] if settings.rank else [])]
     header = ModelCardData(
         library_name="diffusers", pipeline_tag=task, tags=tags, base_model=base, datasets=dataset and [dataset]
     )
-    repo = _literal(repo_id)
-    code = [f"pipe = DiffusionPipeline.from_pretrained({_literal(base or 'BASE_MODEL') if settings.rank else repo})"]
-    if settings.rank:
-        code.append(f"pipe.load_lora_weights({repo})")
-    if own_scheduler:
-        code.append(f"scheduler_class = diffusers_schedules.scheduler_class({_literal(str(settings.scheduler))})")
-        code.append(f'pipe.scheduler = scheduler_class.from_pretrained({repo}, subfolder="scheduler")')
-    condition = '"a prompt", ' if text_to_image else "class_labels=[0], " if settings.class_conditional else ""
-    code.append(f"image = pipe({condition}num_inference_steps={settings.ddpm_num_inference_steps}).images[0]")
     recipe = f"{settings.scheduler} scheduler, {settings.callback} loss weight"
     recipe += f", {settings.resolution} px" if settings.resolution else ""
     return _signed(
         f"---\n{header.to_yaml()}\n---\n\nTrained with diffusers-schedules: <code>{html.escape(recipe)}</code>.\n\n"
         "Install that package, and import it before loading:\n\n```python\nimport diffusers_schedules\n"
-        "from diffusers import DiffusionPipeline\n\n"
-        + "\n".join(code)
+        + "\n".join(_usage(settings, repo_id, kind, own_scheduler))
         + "\n```\n"
-        + ("\n![Samples](samples.png)\n" if settings.eval_batch_size else "")
+        + ("\n![Samples](samples.png)\n" if settings.eval_batch_size and kind != "own" else "")
     )

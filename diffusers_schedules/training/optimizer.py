@@ -16,6 +16,7 @@ MOMENTUM = 0.85
 # An update's spectral norm, in learning rates. It lets one learning rate serve Muon and Adam at any width.
 SPECTRAL_GAIN = 4.0
 SCHEDULE_LEARNING_RATE = 0.02
+LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -45,6 +46,8 @@ class MuonAdamW(torch.optim.AdamW):
 
     def _muon_step(self, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
+        if not weights:
+            return
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
@@ -75,11 +78,11 @@ class MuonAdamW(torch.optim.AdamW):
 def build_optimizer(model: nn.Module, objective: nn.Module, settings: TrainingSettings) -> torch.optim.Optimizer:
     hidden: list[Tensor] = []
     others: list[Tensor] = []
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    for name, weight in model.named_parameters():
-        is_hidden = weight.ndim > 1 and weight not in embeddings and not name.startswith(("conv_in.", "conv_out."))
+    # Muon suits maps between hidden features: not embeddings, nor the first and the last layer.
+    inner = {module.weight for module in [module for module in model.modules() if isinstance(module, LAYERS)][1:-1]}
+    for weight in model.parameters():
         if weight.requires_grad:
-            (hidden if is_hidden and settings.optimizer == "muon" else others).append(weight)
+            (hidden if weight in inner and settings.optimizer == "muon" else others).append(weight)
     groups: list[dict[str, Any]] = [
         {"params": others},
         {"params": hidden, "muon": True},

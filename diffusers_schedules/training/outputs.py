@@ -1,6 +1,7 @@
 """What a run shows and leaves behind: checkpoints, the pipeline, pictures and the validation loss."""
 
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from tqdm.auto import tqdm
 
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.validation import validation_loss
-from diffusers_schedules.training.batches import LATENTS, noise_like
+from diffusers_schedules.training.batches import LATENTS, collated, noise_like
+from diffusers_schedules.training.history import Entry
 from diffusers_schedules.training.hub import Publisher
+from diffusers_schedules.training.images import Record
 from diffusers_schedules.training.learner import Learner
 from diffusers_schedules.training.model_card import drop_local_paths
 from diffusers_schedules.training.pictures import contact_sheet
@@ -36,11 +39,12 @@ class Outputs:
 
     def _write_pipeline(self, folder: Path) -> None:
         with self.learner.averaged():
-            self.learner.task.save(folder, self.plan.saved_scheduler)
+            self.learner.task.network.save(folder, self.plan.saved_scheduler)
         drop_local_paths(folder)
 
     def checkpoint(self, validate: bool = True) -> None:
         state = self.learner.state_dict() | {"settings": self.plan.config, "identity": self.plan.identity}
+        state["units"] = units.config() if (units := self.plan.task.codec.units) else {}
         self.folder.save_checkpoint(state, self._write_pipeline)
         loss = self.validate() if validate and self.plan.data.validation else None
         assert self.plan.settings.checkpoints_total_limit
@@ -53,23 +57,34 @@ class Outputs:
         if self.publisher:
             self.publisher.push(self.learner.step, [*self.exported, *([PICTURE_FILE] if self.has_drawn else [])])
 
-    def validate(self) -> float:
-        learner, fixed = self.learner, replace(self.plan.batches, center_crop=True, random_flip=False)
-        records = self.plan.data.validation
+    def _losses_on(self, records: list[Record]) -> dict[float, float]:
+        """For records of one shape."""
+        task, form, size = self.plan.task, self.plan.batches.image_format, self.plan.batches.size
 
         def encoded(start: int) -> tuple[torch.Tensor, dict]:
-            batch = fixed.collate(records[start : start + fixed.size], 0, start)
-            return learner.task.encode(batch, 0.0, partial(noise_like, first_place=start, key=(LATENTS,)))
+            batch = collated(form, records[start : start + size])
+            return task.encode(batch, 0.0, partial(noise_like, first_place=start, key=(LATENTS,)))
 
-        with learner.averaged(), learner.accelerator.autocast():
-            samples, conditions = zip(*map(encoded, range(0, len(records), fixed.size)))
-            given: dict[str, Any] = {name: torch.cat([part[name] for part in conditions]) for name in conditions[0]}
-            losses = validation_loss(
-                learner.task.model, learner.objective.scheduler, torch.cat(samples), batch_size=fixed.size, **given
+        samples, conditions = zip(*map(encoded, range(0, len(records), size)))
+        given: dict[str, Any] = {name: torch.cat([part[name] for part in conditions]) for name in conditions[0]}
+        with self.learner.accelerator.autocast():
+            return validation_loss(task.network, self.plan.scheduler, torch.cat(samples), batch_size=size, **given)
+
+    def validate(self) -> float:
+        learner, records, losses = self.learner, self.plan.data.validation, defaultdict[float, float](float)
+        by_shape = defaultdict(list)
+        for record in records:
+            by_shape[self.plan.batches.buckets and self.plan.batches.image_format.example(record)[0].shape].append(
+                record
             )
+        with learner.averaged():
+            for alike in by_shape.values():
+                for level, loss in self._losses_on(alike).items():
+                    losses[level] += loss * len(alike) / len(records)
         mean = sum(losses.values()) / max(1, len(losses))
         by_level = {f"validation/log_snr_{level:g}": loss for level, loss in losses.items()}
         learner.accelerator.log({"validation_loss": mean, **by_level}, step=learner.step)
+        self.folder.note(Entry(learner.step, validation_loss=mean))
         tqdm.write(f"Step {learner.step}: validation loss {mean:.4f}")
         return mean
 
@@ -78,14 +93,16 @@ class Outputs:
         if not settings.eval_batch_size:
             return
         examples = data.validation or spread_sample(data.training, settings.eval_batch_size)
+        conditions = learner.task.conditioner.for_pictures(settings.eval_batch_size, examples)
         with learner.averaged(), learner.accelerator.autocast():
-            images = learner.task.pictures(
-                LogSNRScheduler.from_config(learner.objective.scheduler.config),
-                settings.eval_batch_size,
-                [record.caption for record in examples],
+            images = learner.task.network.pictures(
+                LogSNRScheduler.from_config(self.plan.scheduler.config),
                 generator=torch.Generator().manual_seed(settings.seed),
                 num_inference_steps=settings.ddpm_num_inference_steps,
+                **conditions,
             )
+        if not images:
+            return
         sheet = contact_sheet(images)
 
         def write(folder: Path) -> None:

@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 
+from diffusers_schedules.interop.units import Units
+from diffusers_schedules.losses.training_noise import TrainingNoise
 from diffusers_schedules.training import checkpoints, recipe
-from diffusers_schedules.training.batches import Batches
+from diffusers_schedules.training.batches import USER, Batches, seeded
+from diffusers_schedules.training.buckets import BucketOrder
 from diffusers_schedules.training.data import Data, Partition, open_data
 from diffusers_schedules.training.images import ImageFormat
+from diffusers_schedules.training.parts import Parts, Supplied, load_parts
 from diffusers_schedules.training.processes import Team
 from diffusers_schedules.training.settings import TrainingSettings
-from diffusers_schedules.training.tasks import Task, build_task, image_size, is_text_to_image, load_pretrained
+from diffusers_schedules.training.sources import Subset
+from diffusers_schedules.training.tasks import Task, build_task, try_out, with_buckets
 
 SHOWN = (
     *("resolution", "bit_depth", "model_size", "scheduler", "base_resolution", "sigma_data", "sigma_max", "callback"),
@@ -22,7 +27,10 @@ SHOWN = (
 
 @dataclass(frozen=True)
 class RunPlan:
-    """`settings` has every value, and `derived` those of them that the user did not choose."""
+    """`settings` has every value, and `derived` those of them that the user did not choose.
+
+    `noise_by_size` has the levels to draw for each (height, width) of samples, if they are not the scheduler's own.
+    """
 
     settings: TrainingSettings
     derived: dict[str, Any]
@@ -31,6 +39,7 @@ class RunPlan:
     task: Task
     scheduler: Any
     saved_scheduler: Any
+    noise_by_size: dict[tuple[int, ...], TrainingNoise]
 
     @property
     def config(self) -> dict[str, Any]:
@@ -47,21 +56,29 @@ class RunPlan:
         """Whether this is a LoRA that its base's scheduler would sample wrongly."""
         return bool(self.settings.rank) and self.saved_scheduler is self.scheduler
 
-    def summary(self, device: torch.device, precision: str) -> str:
-        found, (height, width) = self.data.survey, self.batches.image_format.size
-        lines = [*self.data.notes]
+    def _size_notes(self, device: torch.device) -> list[str]:
+        found, form, lines = self.data.survey, self.task.codec.form, []
+        if not isinstance(form, ImageFormat):
+            return ["Each channel is standardised; samples come back in the data's units."] if form.units else []
+        height, width = form.size
         if "resolution" in self.derived and found.usual_side >= height + 4 and self.settings.model_size:
             lines.append(
                 f"Most images have {found.usual_side} px or more; training at {height} px, which suits this "
                 f"{device.type} device. Pass `--resolution` for another size."
             )
+        if self.batches.buckets:
+            return [*lines, str(self.batches.buckets)]
         if small := sum(count for (w, h), count in found.sizes.items() if h < height or w < width):
             names = ", ".join(name for side, name in found.smallest[:small])
             lines.append(f"Enlarged, being smaller than {width}×{height}: {small:,} of the images, such as {names}.")
+        return lines
+
+    def summary(self, device: torch.device, precision: str) -> str:
+        lines = [*self.data.notes, *self._size_notes(device)]
         if self.lora_needs_scheduler:
             lines.append("This LoRA does not work with its base's scheduler; load the one that is saved beside it.")
         chosen = {name: value for name in SHOWN if (value := getattr(self.settings, name)) is not None}
-        chosen |= {} if height == width else {"size": f"{width}×{height}"}
+        chosen |= {} if self.settings.resolution and self.task.codec.vae is None else {"shape": self.task.shape}
         chosen |= {
             "prediction_type": self.scheduler.prediction.prediction_type,
             "held_out_images": self.data.partition.held_out,
@@ -83,35 +100,61 @@ def _derived(
     }
 
 
-def plan_run(
-    asked: TrainingSettings, given: Collection[str], state: dict[str, Any] | None, device: torch.device, team: Team
-) -> RunPlan:
-    """`given` names the settings that the user chose, and `state` is the checkpoint to go on from."""
-    stored = state["settings"] if state else {}
-    asked = checkpoints.inherited(asked, given, stored) if state else asked
-    pretrained = team.main_first(lambda: load_pretrained(asked))
-    data = open_data(asked, is_text_to_image(pretrained), Partition(**stored.get("partition", {})), team)
-    settings = team.from_main(lambda: recipe.resolve(asked, data, pretrained, device, team.size))
-    size = image_size(settings, pretrained)
-    assert size and settings.train_batch_size
-
-    torch.manual_seed(settings.seed)
-    task = build_task(settings, pretrained, data, size)
-    scheduler = recipe.build_scheduler(settings, pretrained, size)
-    batches = Batches(
+def _batches(settings: TrainingSettings, data: Data, task: Task, team: Team) -> Batches:
+    assert settings.train_batch_size
+    form, buckets = task.codec.form, None
+    if settings.aspect_ratio_buckets:
+        form, sizes = with_buckets(task), data.survey.each_size
+        kept = data.training.indices.tolist() if isinstance(data.training, Subset) else range(len(sizes))
+        buckets = BucketOrder.of([form.size_for(sizes[index]) for index in kept])
+    return Batches(
         data.training,
         seed=settings.seed,
-        image_format=ImageFormat(size, task.channels, settings.bit_depth or 16, data.partition.verbatim),
+        image_format=form,
         center_crop=settings.center_crop,
         random_flip=settings.random_flip,
         size=settings.train_batch_size,
         accumulation=settings.gradient_accumulation_steps,
         team=team,
         readers=data.partition.readers or 1,
+        buckets=buckets,
     )
+
+
+def _noise_by_size(batches: Batches, parts: Parts, task: Task, scheduler: Any) -> dict[tuple[int, ...], TrainingNoise]:
+    if not (batches.buckets or (parts.family and scheduler.spec.flow.dynamic)):
+        return {}
+    sizes = batches.buckets.sizes if batches.buckets else [task.codec.form.shape[1:]]
+    seen = [(height // task.codec.downscale, width // task.codec.downscale) for height, width in sizes]
+    return {size: recipe.noise_at(size, parts, task, scheduler) for size in seen}
+
+
+def plan_run(
+    asked: TrainingSettings,
+    given: Collection[str],
+    supplied: Supplied,
+    state: dict[str, Any] | None,
+    device: torch.device,
+    precision: str,
+    team: Team,
+) -> RunPlan:
+    """`given` names the settings that the user chose, and `state` is the checkpoint to go on from."""
+    stored = state["settings"] if state else {}
+    asked = checkpoints.inherited(asked, given, stored) if state else asked
+    parts = team.main_first(lambda: load_parts(asked, supplied, precision))
+    data = open_data(asked, bool(parts.family), Partition(**stored.get("partition", {})), team, supplied.data)
+    settled = team.from_main(lambda: recipe.resolve(asked, data, parts, device, team.size))
+    with seeded(USER):
+        task = build_task(settled, parts, data, Units.of((state or {}).get("units", {})), device, precision, team)
+        settings = team.from_main(lambda: recipe.with_noise_scales(settled, data, parts, task))
+    scheduler = recipe.build_scheduler(settings, parts, task)
+    try_out(task, scheduler.sample_timesteps(3, torch.Generator()))
+    batches = _batches(settings, data, task, team)
     derived = _derived(asked, settings, given, stored.get("derived", {}))
-    saved = recipe.scheduler_to_save(settings, scheduler, pretrained)
-    plan = RunPlan(settings, derived, data, batches, task, scheduler, saved)
+    saved = recipe.scheduler_to_save(settings, scheduler, parts.pipe)
+    plan = RunPlan(
+        settings, derived, data, batches, task, scheduler, saved, _noise_by_size(batches, parts, task, scheduler)
+    )
     if state:
         checkpoints.check_same_run(state, settings, plan.identity)
     return plan

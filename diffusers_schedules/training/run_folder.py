@@ -19,12 +19,15 @@ from safetensors import SafetensorError
 from diffusers_schedules.training.checkpoints import STATE_FILE, checkpoints_in, save_state, step_of
 from diffusers_schedules.training.configs import is_run, run_config, write_config
 from diffusers_schedules.training.files import files_in, flush, move_files
+from diffusers_schedules.training.history import HEADER, HISTORY_FILE, Entry, read_history
 from diffusers_schedules.training.settings import TrainingSettings
 
-LEDGER_FILE, LOCK_FILE, STAGING = "checkpoints.json", ".lock", ".unfinished"
+LEDGER_FILE, LOCK_FILE, STAGING, CACHE = "checkpoints.json", ".lock", ".unfinished", ".encoded"
 # Loaders look for these first, so they move in last.
 INDEX_FILE = "model_index.json"
 LORA_FILE = "pytorch_lora_weights.safetensors"
+NETWORK_FILE = "network.safetensors"
+MARKS = (INDEX_FILE, LORA_FILE, NETWORK_FILE)
 Writer = Callable[[Path], object]
 
 
@@ -46,7 +49,7 @@ class RunFolder:
         self.publish(lambda folder: (folder / LEDGER_FILE).write_text(text))
 
     def _has_pipeline(self) -> bool:
-        return any((self.path / name).exists() for name in (INDEX_FILE, LORA_FILE))
+        return any((self.path / name).exists() for name in MARKS)
 
     def _holds(self, checkpoint: Path | None) -> bool:
         return checkpoint is not None and checkpoint.resolve().parent == self.path.resolve()
@@ -92,10 +95,14 @@ class RunFolder:
             raise ValueError(f"`output_dir` {output} is a file; pass a folder.")
         inputs = {
             "the model that is being fine-tuned": settings.pretrained_model_name_or_path,
+            "the autoencoder": settings.pretrained_vae_model_name_or_path,
             "the data": settings.dataset_name or settings.train_data_dir,
+            "the validation data": settings.validation_data_dir,
         }
         for what, path in inputs.items():
-            if path and Path(path).resolve() in [own.resolve() for own in (output, output / "samples", *found)]:
+            if path and Path(path).resolve() in [
+                own.resolve() for own in (output, output / "samples", output / "vae", *found)
+            ]:
                 raise ValueError(f"`output_dir` {output} holds {what}; pass another folder.")
         contents = {path.name for path in output.glob("*")} - {STAGING, LOCK_FILE}
         # A run that was killed before its first checkpoint left nothing worth keeping.
@@ -141,6 +148,7 @@ class RunFolder:
     def begin(self, checkpoint: Path | None, step: int, config: dict[str, Any]) -> Path | None:
         """Make the folder this run's. Returns the subfolder to which other lines' checkpoints were moved, if any."""
         found = checkpoints_in(self.path)
+        history = [entry for entry in read_history(checkpoint.parent) if entry.step <= step] if checkpoint else []
         if checkpoint is not None and self._holds(checkpoint):
             others = [path for path in found if step_of(path) > step and not path.samefile(checkpoint)]
             if others:
@@ -148,23 +156,34 @@ class RunFolder:
                 self._record(checkpoints={}, best=None, exported=None)
                 pictures = {path: path.stem.removeprefix("step-") for path in self.path.glob("samples/step-*.png")}
                 others += [path for path, number in pictures.items() if number.isdecimal() and int(number) > step]
+                others += self.path.glob(HISTORY_FILE)
             elif "exported" not in self._ledger():
                 self._record(exported=step if self.newest_weights() == self.path else None)
             aside = self._set_aside(others)
         else:
             aside = self._set_aside([path for path in found if self._was_added_to(path)])
-            marks = [self.path / name for name in (INDEX_FILE, LORA_FILE) if (self.path / name).exists()]
-            self._delete([*marks, *checkpoints_in(self.path)])
+            marks = [self.path / name for name in MARKS if (self.path / name).exists()]
+            self._delete([*marks, *checkpoints_in(self.path), *self.path.glob(CACHE)])
         self.publish(lambda folder: write_config(folder, config))
+        self.publish(lambda folder: (folder / HISTORY_FILE).write_text(HEADER + "".join(map(Entry.line, history))))
         if not self._holds(checkpoint):
             self._record(checkpoints={}, best=None, exported=None)
         return aside
+
+    def note(self, entry: Entry) -> None:
+        """The history is the one file that grows in place."""
+        with (self.path / HISTORY_FILE).open("a") as file:
+            file.write(entry.line())
+
+    def cache(self, name: str) -> Path:
+        """It lasts as long as the run can be resumed; a new run in this folder starts without it."""
+        return self.path / CACHE / f"{name}.sqlite"
 
     def publish(self, write: Writer) -> list[str]:
         """Put the files that `write` makes into the run's folder, and return their names."""
         with self._staging() as staging:
             write(staging)
-            return move_files(staging, self.path, last=(INDEX_FILE, LORA_FILE))
+            return move_files(staging, self.path, last=MARKS)
 
     def export(self, step: int, write_pipeline: Writer) -> list[str]:
         self._record(exported=None)

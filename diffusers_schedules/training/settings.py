@@ -9,7 +9,13 @@ from diffusers_schedules.checks import check_choice, check_count, check_number
 LR_SCHEDULERS = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
 PATHS = (
     *("dataset_name", "train_data_dir", "cache_dir", "model_config_name_or_path", "pretrained_model_name_or_path"),
-    *("output_dir", "resume_from_checkpoint", "logging_dir"),
+    *(
+        "validation_data_dir",
+        "pretrained_vae_model_name_or_path",
+        "output_dir",
+        "resume_from_checkpoint",
+        "logging_dir",
+    ),
 )
 
 
@@ -26,10 +32,14 @@ class TrainingSettings:
     dataset_config_name: str | None = flag(None, "The data set's config.")
     split: str | None = flag(None, "The data's split. Default: train; `evaluate` prefers held-out images.")
     streaming: bool = flag(False, "Stream the data set; needs --max_train_steps.")
-    train_data_dir: str | None = flag(None, "A folder of images. With no data: the Fashion-MNIST sample.", free=True)
-    image_column: str | None = flag(None, "The column of images, if there are several.")
+    train_data_dir: str | None = flag(
+        None, "A folder of images or .npy files. With no data: the Fashion-MNIST sample.", free=True
+    )
+    validation_data_dir: str | None = flag(None, "A folder to measure the validation loss on.", free=True)
+    image_column: str | None = flag(None, "The column of images or arrays, if there are several.")
     label_column: str | None = flag(None, "The column of classes, if it is not `label`.")
     caption_column: str | None = flag(None, "The column of captions, if it is not `text`.")
+    instance_prompt: str | None = flag(None, "The caption of each image that has none of its own.")
     cache_dir: str | None = flag(None, "Where downloads go.", free=True)
     check_images: bool = flag(True, "Read every image before training, not only the first 1,000.", free=True)
     resolution: int | None = flag(
@@ -38,37 +48,69 @@ class TrainingSettings:
     bit_depth: int | None = flag(
         None, "The bits in use in 16-bit files. Default: the fewest that hold the data.", above=0, below=17
     )
+    aspect_ratio_buckets: bool = flag(False, "Keep each image's shape, at about the area of --resolution.")
     center_crop: bool = flag(False, "Crop the centre, not at random.")
     random_flip: bool = flag(False, "Mirror half of the images.")
     preserve_input_precision: bool = flag(True, "Accepted for diffusers' sake; 16-bit grey is always kept.", free=True)
     dataloader_num_workers: int | None = flag(None, "Loader processes. Default: 0, or 6 on a GPU.", free=True, least=0)
 
-    model_config_name_or_path: str | None = flag(None, "The config of a UNet2DModel to train from scratch.", free=True)
+    model_config_name_or_path: str | None = flag(
+        None, "The config of a new UNet2DModel or DiTTransformer2DModel.", free=True
+    )
     model_size: str | None = flag(
         None, "With no config. Default: base for your data on a GPU, else small.", choices=("small", "base")
     )
-    pretrained_model_name_or_path: str | None = flag(None, "A UNet2DModel or Stable Diffusion pipeline to fine-tune.")
-    rank: int | None = flag(None, "Fine-tune a LoRA of this rank, for Stable Diffusion.", least=1)
+    pretrained_model_name_or_path: str | None = flag(
+        None, "A pipeline to fine-tune: SD, SDXL, SD3, Flux, a UNet2DModel's, or one that `train` wrote."
+    )
+    pretrained_vae_model_name_or_path: str | None = flag(
+        None, "Train on the latents of this autoencoder, or of this pipeline's."
+    )
+    cache_latents: bool | None = flag(
+        None, "Encode each centre crop once. Default: on, except for fine-tuning and streams."
+    )
+    cache_text_embeddings: bool | None = flag(
+        None, "Encode each caption once. Default: on, up to 16 GiB and except for streams.", free=True
+    )
+    rank: int | None = flag(None, "Fine-tune a LoRA of this rank, for a text-to-image pipeline.", least=1)
+    lora_layers: str | None = flag(None, "The LoRA's layers, separated by commas. Default: as in diffusers' scripts.")
+    guidance_scale: float | None = flag(
+        None, "What a guidance-distilled Flux is told in training. Default: 3.5.", above=0
+    )
     class_conditional: bool = flag(False, "Condition on class labels.")
-    condition_dropout: float = flag(0.1, "The share of labels or captions dropped, for guidance.", above=-1e-9, below=1)
+    condition_dropout: float | None = flag(
+        None,
+        "The share of labels or captions dropped. Default: 0.1; 0 with --instance_prompt or a distilled Flux.",
+        above=-1e-9,
+        below=1,
+    )
     gradient_checkpointing: bool = flag(False, "Trade time for memory.", free=True)
     enable_xformers_memory_efficient_attention: bool = flag(False, "Use xformers' attention.", free=True)
 
-    scheduler: str | None = flag(None, "A scheduler plugin. Default: shifted-cosine, or the pretrained model's.")
+    scheduler: str | None = flag(
+        None, "A plugin, as in name:key=value. Default: shifted-cosine, or the pretrained model's."
+    )
     schedule: str | None = flag(None, "A schedule plugin, for the log-snr or learned scheduler.")
     prediction_type: str | None = flag(None, "epsilon, sample, v_prediction, flow_prediction or edm.")
     ddpm_num_steps: int | None = flag(None, "The number of training timesteps. Default: 1000.", least=2)
     ddpm_beta_schedule: str | None = flag(None, "Use DDPMScheduler's betas of this name, in discrete time.")
+    rescale_betas_zero_snr: bool = flag(False, "End the schedule in pure noise; not with epsilon prediction.")
     discrete_time: bool | None = flag(None, "Train on whole timesteps. Default: only with diffusers' betas.")
     base_resolution: float | None = flag(None, "The side at which there is no resolution shift.", above=0)
     sigma_min: float | None = flag(None, "For ve-geometric. Default: 0.01.", above=0)
     sigma_max: float | None = flag(None, "For ve-geometric. Default: the largest distance between images.", above=0)
-    sigma_data: float | None = flag(None, "For ve-geometric. Default: the data's root mean square.", above=0)
-    callback: str | None = flag(None, "Loss callback plugins, separated by commas, or none. Default: min-snr.")
+    sigma_data: float | None = flag(
+        None, "For ve-geometric, where the default is measured, and for the edm callback.", above=0
+    )
+    callback: str | None = flag(
+        None, "Loss callback plugins, separated by commas, or none. Default: min-snr; none to fine-tune a flow."
+    )
     snr_gamma: float | None = flag(None, "The callback's gamma.", above=0)
     noise_sampler: str = flag("low-discrepancy", "Or independent, log-normal, logit-normal, adaptive, or a plugin.")
 
-    train_batch_size: int | None = flag(None, "Per device. Default: 16, or 64 for the sample.", free=True, least=1)
+    train_batch_size: int | None = flag(
+        None, "Per device. Default: 16; 64 for the sample, 1 for SDXL, SD3 and Flux.", free=True, least=1
+    )
     gradient_accumulation_steps: int = flag(1, "Batches for each update.", free=True, least=1)
     num_epochs: int | None = flag(None, "Default: 100, or 300 steps for the sample.", free=True, least=1)
     max_train_steps: int | None = flag(None, "Updates; overrides --num_epochs.", free=True, least=1)
@@ -105,6 +147,7 @@ class TrainingSettings:
         None, "Epochs between pipeline saves. Default: at the end.", free=True, least=1
     )
     eval_batch_size: int | None = flag(None, "Images in a picture. Default: 16, or 4 from text.", free=True, least=0)
+    validation_prompt: str | None = flag(None, "The prompt of the pictures. Default: captions of the data.", free=True)
     ddpm_num_inference_steps: int = flag(20, "Sampling steps for a picture.", free=True, least=1)
     logger: str | None = flag(None, "An accelerate tracker, such as tensorboard or wandb.", free=True)
     logging_dir: str = flag("logs", "The tracker's folder, inside --output_dir.", free=True)
@@ -130,8 +173,10 @@ class TrainingSettings:
                 check_number(setting.name, value, limits["above"], limits.get("below", float("inf")))
         if self.streaming and not (self.dataset_name and self.max_train_steps):
             raise ValueError("`streaming` needs `dataset_name`, and `max_train_steps` because a stream has no length.")
-        if self.rank and not self.pretrained_model_name_or_path:
-            raise ValueError("`rank` trains a LoRA on a pipeline; pass `pretrained_model_name_or_path` too.")
+        if self.lora_layers and not self.rank:
+            raise ValueError("`lora_layers` has no effect without `rank`; pass that too.")
+        if self.streaming and (self.cache_latents or self.cache_text_embeddings):
+            raise ValueError("A stream cannot be cached; leave `cache_latents` and `cache_text_embeddings` out.")
 
     def stored(self) -> dict[str, Any]:
         """What a run saves: never the token, nor anything that would make a rerun overwrite or publish unasked."""

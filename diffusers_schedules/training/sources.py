@@ -47,7 +47,8 @@ class Table:
         labels, captions = classes or named(columns, LABEL_NAMES), named(columns, CAPTION_NAMES)
         self.image = choose_column("image_column", settings.image_column, columns, images, needed=True)
         self.label = choose_column("label_column", settings.label_column, columns, labels, settings.class_conditional)
-        self.caption = choose_column("caption_column", settings.caption_column, columns, captions, needs_captions)
+        needed = needs_captions and bool(captions or not settings.instance_prompt)
+        self.caption = choose_column("caption_column", settings.caption_column, columns, captions, needed)
         self.class_names: list[str] | None = features[self.label].names if self.label in classes else None
         self.dataset = dataset.select_columns([name for name in (self.image, self.label, self.caption) if name])
         if isinstance(features[self.image], datasets.Image):
@@ -88,7 +89,7 @@ class IndexedTable(Table, Sequence[Record]):
 
 
 class Stream(Table):
-    left_out: frozenset[object] = frozenset()
+    left_out: frozenset[Any] = frozenset()
 
     @property
     def shards(self) -> int:
@@ -126,7 +127,7 @@ Source = Sequence[Record] | Stream
 
 
 def pick(source: Sequence[Record], indices: Sequence[int]) -> list[Record]:
-    return source.rows(indices) if isinstance(source, IndexedTable | Subset) else [source[index] for index in indices]
+    return source.rows(indices) if hasattr(source, "rows") else [source[index] for index in indices]
 
 
 def chunks(source: Source, limit: int | None = None, size: int = CHUNK) -> Iterator[list[Record]]:

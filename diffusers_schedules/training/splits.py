@@ -1,15 +1,16 @@
 """The splits of whatever the settings name. Training, validation and `evaluate` all get their images here."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from diffusers_schedules.training.folders import ImageFolder, ending_in, files_under, image_suffixes
+from diffusers_schedules.training.memory import source_of
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import IndexedTable, Source, Stream, fashion_sample
-from diffusers_schedules.training.split_names import TRAIN, canonical, splits_of
+from diffusers_schedules.training.split_names import TRAIN, VALIDATION, canonical, splits_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Splits:
 
 def _parquet_splits(root: Path, settings: TrainingSettings) -> dict[str, list[str]]:
     """`datasets` runs together the folders whose spelling it does not know, such as Train/ and Test/."""
-    files = ending_in(files_under(root, settings.output_dir), (".parquet",))
+    files = ending_in(files_under(root, settings), (".parquet",))
     splits: dict[str, list[str]] = {}
     for folder, (split, _) in splits_of(files, settings.split).items():
         if split:
@@ -65,14 +66,16 @@ def _load_datasets(settings: TrainingSettings, verbatim: bool) -> dict[str, Any]
 def _is_image_folder(path: Path, settings: TrainingSettings, verbatim: bool) -> bool:
     if settings.dataset_config_name or not path.is_dir():
         return False
-    files = files_under(path, settings.output_dir)
+    files = files_under(path, settings)
     if ending_in(files, (".parquet", ".arrow")):
         return False
     return not ending_in(files, (".tar", ".zip")) or (not verbatim and bool(ending_in(files, image_suffixes())))
 
 
-def find_splits(settings: TrainingSettings, needs_captions: bool = False, verbatim: bool = False) -> Splits:
-    """`verbatim` reads the data as a format 1 run did."""
+def _own_splits(settings: TrainingSettings, needs_captions: bool, verbatim: bool, data: Any) -> Splits:
+    if data is not None:
+        parts = data if isinstance(data, Mapping) else {TRAIN: data}
+        return Splits([str(name) for name in parts], lambda name: source_of(parts[name], settings, needs_captions))
     location = settings.dataset_name or settings.train_data_dir
     if location is None:
         return Splits([settings.split or TRAIN if verbatim else TRAIN], lambda _: fashion_sample())
@@ -81,3 +84,25 @@ def find_splits(settings: TrainingSettings, needs_captions: bool = False, verbat
         return Splits(list(folder.splits), folder.records, folder.strays)
     found, table = _load_datasets(settings, verbatim), Stream if settings.streaming else IndexedTable
     return Splits([str(name) for name in found], lambda name: table(found[name], settings, needs_captions))
+
+
+def find_splits(
+    settings: TrainingSettings, needs_captions: bool = False, verbatim: bool = False, data: Any = None
+) -> Splits:
+    """`verbatim` reads the data as a format 1 run did. `data` is in memory: one split, or a dict of them."""
+    own, apart = _own_splits(settings, needs_captions, verbatim, data), settings.validation_data_dir
+    if not apart:
+        return own
+    trained = settings.dataset_name or settings.train_data_dir
+    if trained and Path(trained).resolve() == Path(apart).resolve():
+        raise ValueError(f"`validation_data_dir` {apart} is the training data; pass examples that it does not hold.")
+
+    def read(name: str) -> Source:
+        if name != VALIDATION:
+            return own.read(name)
+        folder = ImageFolder(Path(apart), replace(settings, split=VALIDATION), needs_captions, False)
+        if len(folder.splits) > 1 and VALIDATION not in folder.splits:
+            raise ValueError(f"`validation_data_dir` {apart} holds {' and '.join(folder.splits)}; name one folder.")
+        return folder.records(VALIDATION if VALIDATION in folder.splits else next(iter(folder.splits)))
+
+    return Splits([*(name for name in own.names if canonical(name) != VALIDATION), VALIDATION], read, own.strays)

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from diffusers_schedules.training.arrays import Moments, is_array, read_array
 from diffusers_schedules.training.columns import BLANKS
 from diffusers_schedules.training.images import BIT_DEPTHS, DEEP_MODES, Record, flattened, opened
-from diffusers_schedules.training.sources import Source, Stream, chunks
+from diffusers_schedules.training.sources import CHUNK, Source, Stream, chunks
 
 PEEK = 1000
 NAMED = 5
+# Arrays are checked about so many numbers at a time.
+CHUNK_NUMBERS = 2**21
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Survey:
     """`count` is None for a stream. `fingerprint` changes when the examples or their order do.
 
     `sizes` counts the (width, height) of the images that were read, `smallest` names a few, and `labels` counts the
-    labels of every example that was seen. `bit_depth` is None without 16-bit files.
+    labels of every example that was seen. `bit_depth` is None without 16-bit files. `each_size` lists the sizes in
+    order, if they were asked for. Data that is no images has no sizes, but `arrays`.
     """
 
     count: int | None
@@ -41,6 +45,8 @@ class Survey:
     unlabelled: str | None
     uncaptioned: str | None
     fingerprint: str
+    each_size: list[tuple[int, int]]
+    arrays: Moments | None
 
     @property
     def complete(self) -> bool:
@@ -55,10 +61,12 @@ class Survey:
 
     def __str__(self) -> str:
         count = "a stream of" if self.count is None else f"{self.count:,}"
-        smallest, largest = ("{}×{}".format(*extreme(self.sizes, key=np.prod)) for extreme in (min, max))
-        span = smallest if len(self.sizes) == 1 else f"{smallest} to {largest}"
         shown = ", ".join(self.classes[:10]) + (", …" if len(self.classes) > 10 else "")
         classes = f"{len(self.classes)} classes ({shown})" if self.classes else "no classes"
+        if self.arrays:
+            return f"Data: {count} arrays of shape {self.arrays.shape}, reaching {self.arrays.largest:.3g}, {classes}"
+        smallest, largest = ("{}×{}".format(*extreme(self.sizes, key=np.prod)) for extreme in (min, max))
+        span = smallest if len(self.sizes) == 1 else f"{smallest} to {largest}"
         return f"Data: {count} images, {span}, {'3 channels' if self.colour else '1 channel'}, {classes}"
 
 
@@ -83,8 +91,13 @@ def _look(record: Record, verbatim: bool) -> _Look:
     return _Look(image.size, image.mode == "RGB", middle_row.tobytes(), peak)
 
 
-def survey(source: Source, check_all: bool = True, verbatim: bool = False) -> Survey:
+def survey(source: Source, check_all: bool = True, verbatim: bool = False, list_sizes: bool = False) -> Survey:
+    """Arrays are always read whole, since their scale is measured."""
     count = None if isinstance(source, Stream) else len(source)
+    first = None if isinstance(source, Stream) or not count else source[0]
+    arrays = Moments() if first and is_array(first) else None
+    size = min(4 * CHUNK, 1 + CHUNK_NUMBERS // read_array(first).size) if first and arrays else CHUNK
+    each_size: list[tuple[int, int]] = []
     sizes: Counter[tuple[int, int]] = Counter()
     labels: Counter[str | None] = Counter()
     smallest: list[tuple[int, str]] = []
@@ -95,9 +108,16 @@ def survey(source: Source, check_all: bool = True, verbatim: bool = False) -> Su
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         tqdm(total=count, desc="Checking data", leave=False) as bar,
     ):
-        for records in chunks(source, PEEK if count is None else None):
+        for records in chunks(source, PEEK if count is None else None, size):
             unread = max(0, PEEK - labels.total())
-            looks = list(pool.map(partial(_look, verbatim=verbatim), records if check_all else records[:unread]))
+            if arrays:
+                # Copies, because each mapped file is an open one.
+                examples = [np.array(read_array(record)) for record in records]
+                arrays.add([record.name for record in records], examples)
+                digest.update(np.array(examples, dtype=np.float32).tobytes())
+            pictures = [] if arrays else records if check_all or list_sizes else records[:unread]
+            looks = list(pool.map(partial(_look, verbatim=verbatim), pictures))
+            each_size += [look.size for look in looks if list_sizes]
             digest.update(b"".join(look.middle_row for look in looks[:unread]))
             digest.update(repr([(record.label, record.caption) for record in records]).encode())
             sizes.update(look.size for look in looks)
@@ -127,6 +147,8 @@ def survey(source: Source, check_all: bool = True, verbatim: bool = False) -> Su
         unlabelled=unlabelled,
         uncaptioned=uncaptioned,
         fingerprint=digest.hexdigest(),
+        each_size=each_size,
+        arrays=arrays,
     )
 
 
@@ -145,7 +167,7 @@ def bit_depth_of(found: Survey, given: int | None) -> int | None:
 
 def data_scales(pixels: Tensor) -> tuple[float, float]:
     """(σ_data, σ_max): the root mean square, and the largest distance between two images (Song & Ermon 2020)."""
-    rows = pixels.flatten(1)
+    rows = pixels.reshape(len(pixels), -1)
     # The network must also be unable to see what all the images share, which matters when they are few or alike.
     largest = max(torch.cdist(rows, rows).max().item(), rows.norm(dim=1).max().item(), 1.0)
     return max(rows.square().mean().sqrt().item(), 0.01), largest

@@ -1,193 +1,126 @@
-"""What differs between training on pixels and on text-conditioned latents. One loop serves both."""
+"""A task is a codec, a conditioner and a network. One loop trains any of them."""
 
+import math
 import unicodedata
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from diffusers import DDPMPipeline, DiffusionPipeline, UNet2DModel
-from PIL import Image
 from torch import Tensor
 
-from diffusers_schedules.interop.pipeline import LogSNRPipeline
-from diffusers_schedules.interop.scheduler import LogSNRScheduler
-from diffusers_schedules.training.batches import Batch
+from diffusers_schedules.interop.units import Units
+from diffusers_schedules.training.arrays import ArrayFormat, Moments
+from diffusers_schedules.training.batches import Batch, collated
+from diffusers_schedules.training.codecs import Codec, LatentCodec, NoiseLike, stated_units
+from diffusers_schedules.training.conditioners import Captions, Classes, Conditioner
 from diffusers_schedules.training.data import Data
-from diffusers_schedules.training.run_folder import RunFolder
+from diffusers_schedules.training.images import ImageFormat
+from diffusers_schedules.training.model_card import Kind
+from diffusers_schedules.training.networks import Network, OwnNetwork, StockNetwork, TextNetwork
+from diffusers_schedules.training.parts import DIT, Parts
+from diffusers_schedules.training.processes import Team
 from diffusers_schedules.training.settings import TrainingSettings
-from diffusers_schedules.training.unets import new_unet, unet_config
+from diffusers_schedules.training.sources import spread_sample
+from diffusers_schedules.training.unets import new_dit, new_unet, unet_config
+
+# A scale is measured on up to so many examples, or fewer if they would hold more than so many numbers.
+SCALE_SAMPLES, SCALE_NUMBERS = 1024, 2**24
+MOST_NUMBERED_CLASSES = 100_000
 
 
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only CUDA keeps the source of a copy alive until the copy is done; MPS would read freed memory."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+@dataclass(frozen=True)
+class Task:
+    """`shape` is that of one sample as the network sees it, at the run's nominal size."""
+
+    codec: Codec
+    conditioner: Conditioner
+    network: Network
+    shape: tuple[int, ...]
+
+    @property
+    def model(self) -> Any:
+        return self.network.model
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.network, StockNetwork):
+            return "arrays" if self.network.arrays else "pictures"
+        return "text" if isinstance(self.network, TextNetwork) else "own"
+
+    def encode(self, batch: Batch, dropout: float, noise_like: NoiseLike) -> tuple[Tensor, dict[str, Tensor]]:
+        """The clean samples on the device, and their conditioning, of which the share `dropout` is blank."""
+        return self.codec.encode(batch, noise_like), self.conditioner(batch, dropout)
 
 
-class Task(ABC):
-    """`model` is the network to train; its parameters that require gradients are the ones trained."""
-
-    model: Any
-    channels: int
-
-    @abstractmethod
-    def encode(self, batch: Batch, dropout: float, noise_like: Callable[[Tensor], Tensor]) -> tuple[Tensor, dict]:
-        """The clean samples on the model's device, and its conditioning, of which the share `dropout` is blank."""
-
-    @abstractmethod
-    def pictures(self, scheduler: Any, count: int, captions: list[Any], **sampling: Any) -> list[Image.Image]:
-        """Samples from the model as it is now."""
-
-    @abstractmethod
-    def save(self, folder: Path, scheduler: Any) -> None:
-        """Write what users load."""
-
-    def to(self, device: torch.device, frozen_dtype: torch.dtype) -> None:
-        torch.nn.Module.to(self.model, device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def scale_batches(codec: Codec, data: Data, size: int) -> list[Batch]:
+    """Centre crops from all over the training data."""
+    numbers = math.prod(codec.form.shape[-2:])
+    records = spread_sample(data.training, max(2, min(SCALE_SAMPLES, SCALE_NUMBERS // numbers)))
+    return [collated(codec.form, records[start : start + size]) for start in range(0, len(records), size)]
 
 
-class PixelTask(Task):
-    """A `UNet2DModel`. With classes, its last embedding means "no class"."""
-
-    def __init__(self, unet: UNet2DModel, classes: list[str]) -> None:
-        self.model, self.channels = unet, unet.config.in_channels
-        self.classes = {name: index for index, name in enumerate(classes)}
-        if self.channels not in (1, 3):
-            raise ValueError(f"The model has `in_channels` {self.channels}; images are trained with 1 or 3.")
-        embeddings, needed = unet.config.num_class_embeds, len(classes) + 1 if classes else None
-        if embeddings != needed:
-            raise ValueError(
-                f"The model has `num_class_embeds` {embeddings} and this run needs {needed}: one for each class and "
-                "one for none with `--class_conditional`, and otherwise none at all."
-            )
-
-    def encode(self, batch: Batch, dropout: float, noise_like: Callable[[Tensor], Tensor]) -> tuple[Tensor, dict]:
-        pixels = moved(batch.pixels, self.model.device)
-        if not self.classes:
-            return pixels, {}
-        if unknown := set(batch.labels) - self.classes.keys():
-            raise ValueError(f"The class {unknown.pop()!r} was not among the first examples; make it a ClassLabel.")
-        labels = torch.tensor([self.classes[str(label)] for label in batch.labels])
-        labels = labels.masked_fill(batch.chance.cpu() < dropout, len(self.classes))
-        return pixels, {"class_labels": moved(labels, pixels.device)}
-
-    def pictures(self, scheduler: Any, count: int, captions: list[Any], **sampling: Any) -> list[Image.Image]:
-        labels = [index % len(self.classes) for index in range(count)] if self.classes else None
-        return LogSNRPipeline(self.model, scheduler)(count, class_labels=labels, **sampling).images
-
-    def save(self, folder: Path, scheduler: Any) -> None:
-        if self.classes or self.model.config.time_embedding_type == "fourier":
-            LogSNRPipeline(self.model, scheduler, self.classes or None).save_pretrained(folder)
-        else:
-            DDPMPipeline(self.model, scheduler).save_pretrained(folder)
+def _array_format(settings: TrainingSettings, parts: Parts, found: Moments) -> ArrayFormat:
+    shape, flat = found.shape, len(found.shape) == 2 and not parts.is_own
+    shape = (1, *shape) if flat else shape
+    if not parts.is_own and len(shape) != 3:
+        raise ValueError(
+            f"{found.first} has shape {shape}; make each example (channels, height, width), "
+            "or pass a network for that shape to `ds.train(model=...)`."
+        )
+    if not (parts.is_own or flat) and shape[2] <= 4 < shape[0] == shape[1] != parts.stock_config.get("in_channels"):
+        raise ValueError(f"{found.first} has shape {shape}, with its channels last; move them to the front.")
+    if settings.resolution and shape[-2:] != (settings.resolution,) * 2:
+        raise ValueError(f"Arrays are not resized, and {found.first} has shape {shape}; leave `resolution` out.")
+    if settings.random_flip and len(shape) < 2:
+        raise ValueError(f"Examples of shape {shape} have no width to mirror; leave `random_flip` out.")
+    if parts.pipe is None and parts.vae is None:
+        return ArrayFormat(shape, None if found.suits_a_network else found.units(pooled=flat))
+    # A pretrained network or autoencoder has its own scale.
+    units = Units.of(parts.pipe.config) if parts.vae is None else None
+    if not (units or found.is_bounded):
+        raise ValueError(f"The arrays reach {found.largest:g}, but the pretrained model takes values on [−1, 1].")
+    if units and len(units.std) not in (1, shape[0]):
+        raise ValueError(f"The model has `in_channels` {len(units.std)}, but {found.first} has shape {shape}.")
+    return ArrayFormat(shape, units)
 
 
-class TextTask(Task):
-    """Stable Diffusion's UNet, whole or through a LoRA. The autoencoder and text encoder stay frozen."""
-
-    channels = 3
-
-    def __init__(self, pipe: Any, rank: int | None, size: tuple[int, int]) -> None:
-        self.pipe, self.model, self.rank, self.size = pipe, pipe.unet, rank, size
-        pipe.set_progress_bar_config(disable=True)
-        for frozen in (pipe.vae, pipe.text_encoder):
-            frozen.requires_grad_(False).eval()
-        if rank:
-            from peft import LoraConfig
-
-            self.model.requires_grad_(False)
-            targets = ["to_q", "to_k", "to_v", "to_out.0"]
-            lora = LoraConfig(r=rank, lora_alpha=rank, init_lora_weights="gaussian", target_modules=targets)
-            self.model.add_adapter(lora)
-
-    def to(self, device: torch.device, frozen_dtype: torch.dtype) -> None:
-        super().to(device, frozen_dtype)
-        # The frozen parts keep their float32 weights, because they are saved again; autocast makes them fast.
-        self.pipe.to(device)
-        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=frozen_dtype == torch.bfloat16)
-
-    @torch.no_grad()
-    def encode(self, batch: Batch, dropout: float, noise_like: Callable[[Tensor], Tensor]) -> tuple[Tensor, dict]:
-        pipe, device = self.pipe, self.model.device
-        captions = ["" if chance < dropout else text for text, chance in zip(batch.captions, batch.chance.tolist())]
-        with self.autocast:
-            posterior = pipe.vae.encode(moved(batch.pixels, device)).latent_dist
-            text, _ = pipe.encode_prompt(captions, device, 1, False)
-        mean = posterior.mean.float()
-        latents = (mean + posterior.std * noise_like(mean)) * pipe.vae.config.scaling_factor
-        return latents, {"encoder_hidden_states": text}
-
-    def pictures(self, scheduler: Any, count: int, captions: list[Any], **sampling: Any) -> list[Image.Image]:
-        self.pipe.scheduler = scheduler
-        prompts = [captions[index % len(captions)] for index in range(count)]
-        # The pipeline takes only multiples of 8.
-        height, width = (-(-side // 8) * 8 for side in self.size)
-        return self.pipe(prompts, height=height, width=width, **sampling).images
-
-    def save(self, folder: Path, scheduler: Any) -> None:
-        if self.rank:
-            from diffusers.utils import convert_state_dict_to_diffusers
-            from peft.utils import get_peft_model_state_dict
-
-            self.pipe.save_lora_weights(folder, convert_state_dict_to_diffusers(get_peft_model_state_dict(self.model)))
-            scheduler.save_pretrained(folder / "scheduler")
-        else:
-            self.pipe.scheduler = scheduler
-            self.pipe.save_pretrained(folder)
+def _image_format(settings: TrainingSettings, parts: Parts, data: Data) -> ImageFormat:
+    channels = (parts.stock_config if parts.vae is None else parts.vae.config).get("in_channels", data.channels)
+    if channels not in (1, 3):
+        raise ValueError(
+            f"The model has `in_channels` {channels}; images are trained with 1 or 3, "
+            "and their latents with `--pretrained_vae_model_name_or_path`."
+        )
+    size = parts.image_size(settings)
+    assert size
+    return ImageFormat(size, channels, settings.bit_depth or 16, data.partition.verbatim)
 
 
-def load_pretrained(settings: TrainingSettings) -> Any:
-    if settings.pretrained_model_name_or_path is None:
-        return None
-    name = settings.pretrained_model_name_or_path
-    name = str(RunFolder(Path(name)).newest_weights()) if Path(name).is_dir() else name
-    pipe = DiffusionPipeline.from_pretrained(name, cache_dir=settings.cache_dir, token=settings.hub_token)
-    on_pixels = isinstance(getattr(pipe, "unet", None), UNet2DModel) and set(pipe.components) == {"unet", "scheduler"}
-    if not (is_text_to_image(pipe) or on_pixels):
-        raise ValueError(f"Cannot fine-tune a {type(pipe).__name__}; pass a UNet2DModel or Stable Diffusion pipeline.")
-    if settings.rank and on_pixels:
-        raise ValueError("`rank` is for Stable Diffusion pipelines; leave it out to fine-tune this one whole.")
-    # Refuses a consistency model or the like before any time is spent.
-    LogSNRScheduler.from_config(pipe.scheduler.config)
-    return pipe.to(torch.float32)
+def _codec(settings: TrainingSettings, parts: Parts, data: Data, device: torch.device, bf16: bool) -> Codec:
+    arrays = data.survey.arrays
+    form = _array_format(settings, parts, arrays) if arrays else _image_format(settings, parts, data)
+    if parts.vae is None:
+        return Codec(form, device, form.units if isinstance(form, ArrayFormat) else None)
+    if len(form.shape) != 3 or form.shape[0] != parts.vae.config.in_channels:
+        raise ValueError(f"The autoencoder takes {parts.vae.config.in_channels} channels; the data is {form.shape}.")
+    if any(side % parts.downscale for side in form.shape[1:]):
+        raise ValueError(f"`resolution` is {form.shape[1:]}; the autoencoder needs a multiple of {parts.downscale}.")
+    units = stated_units(parts.vae.config) if parts.family else Units.of(getattr(parts.pipe, "config", {}))
+    return LatentCodec(form, device, parts.vae, units, bf16)
 
 
-def is_text_to_image(pipe: Any) -> bool:
-    # By name, because importing the class takes seconds.
-    return type(pipe).__name__ == "StableDiffusionPipeline"
-
-
-def _model_config(settings: TrainingSettings) -> dict[str, Any]:
-    name = settings.model_config_name_or_path
-    return UNet2DModel.load_config(name, cache_dir=settings.cache_dir, token=settings.hub_token)
-
-
-def image_size(settings: TrainingSettings, pretrained: Any) -> tuple[int, int] | None:
-    """(height, width): `resolution`, or else the size that the given model or model config is made for."""
-    if settings.resolution:
-        return settings.resolution, settings.resolution
-    if pretrained is not None:
-        size = pretrained.unet.config.sample_size
-    else:
-        size = _model_config(settings).get("sample_size") if settings.model_config_name_or_path else None
-    if not size:
-        return None
-    (height, width), scale = (size, size) if isinstance(size, int) else size, getattr(pretrained, "vae_scale_factor", 1)
-    return height * scale, width * scale
-
-
-def _classes(settings: TrainingSettings, pretrained: Any, data: Data) -> list[str]:
+def _classes(settings: TrainingSettings, parts: Parts, data: Data) -> list[str]:
     """The names of the class embeddings, in their order."""
-    if not settings.class_conditional:
-        return []
     if data.survey.unlabelled and not data.partition.verbatim:
         raise ValueError(f"{data.survey.unlabelled} has no class; use class subfolders or a `label` column.")
     classes, spellings = data.survey.classes, dict[str, str]()
     for name in classes:
         if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
             raise ValueError(f"The classes {other!r} and {name!r} differ only in case; spell them alike or rename one.")
-    if not (known := pretrained is not None and pretrained.config.get("class_names")):
+    if parts.is_own and all(name.isdecimal() and name == str(int(name)) for name in classes):
+        # The user's network gets the user's own numbers, even if some are missing.
+        return [str(number) for number in range(min(max(map(int, classes)) + 1, MOST_NUMBERED_CLASSES))]
+    if not (known := parts.pipe is not None and parts.pipe.config.get("class_names")):
         return classes
     ours = {unicodedata.normalize("NFC", name): name for name in classes}
     theirs = [ours.get(unicodedata.normalize("NFC", name), name) for name in sorted(known, key=known.get)]
@@ -196,25 +129,122 @@ def _classes(settings: TrainingSettings, pretrained: Any, data: Data) -> list[st
     return theirs
 
 
-def build_task(settings: TrainingSettings, pretrained: Any, data: Data, size: tuple[int, int]) -> Task:
-    if is_text_to_image(pretrained):
-        if data.survey.uncaptioned and not data.partition.verbatim:
+def _conditioner(settings: TrainingSettings, parts: Parts, data: Data, device: torch.device, bf16: bool) -> Conditioner:
+    if parts.family:
+        if data.survey.uncaptioned and not (data.partition.verbatim or settings.instance_prompt):
             raise ValueError(
-                f"The caption of {data.survey.uncaptioned} is missing, empty or NaN; "
-                "give every image one in a `text` column."
+                f"The caption of {data.survey.uncaptioned} is missing, empty or NaN; give every image one in a .txt "
+                "file of its name or in a `text` column, or pass `--instance_prompt`."
             )
-        return TextTask(pretrained, settings.rank, size)
-    classes = _classes(settings, pretrained, data)
-    if pretrained is not None:
-        unet = pretrained.unet
+        return Captions(device, parts.family, settings.instance_prompt, settings.validation_prompt, bf16)
+    for name in ("instance_prompt", "validation_prompt", "cache_text_embeddings"):
+        if getattr(settings, name):
+            raise ValueError(f"`{name}` is for text-to-image pipelines; leave it out.")
+    return Classes(device, _classes(settings, parts, data)) if settings.class_conditional else Conditioner(device)
+
+
+def _stock_model(settings: TrainingSettings, parts: Parts, shape: tuple[int, ...], classes: int) -> Any:
+    channels, height, width = shape
+    size = height if height == width else (height, width)
+    config = parts.stock_config or unet_config(str(settings.model_size), size, channels)
+    config = {"in_channels": channels, "out_channels": config.get("in_channels", channels)} | dict(config)
+    if config["in_channels"] != channels or config["out_channels"] not in (None, channels, 2 * channels):
+        raise ValueError(
+            f"The model has `in_channels` {config['in_channels']} and `out_channels` {config['out_channels']}, "
+            f"but its samples have shape {shape}; set both to {channels}."
+        )
+    is_dit = DIT in (config.get("_class_name"), type(parts.model).__name__)
+    if is_dit and (height != width or settings.aspect_ratio_buckets):
+        raise ValueError(f"diffusers' {DIT} makes only squares; train on one square size, or use a UNet2DModel.")
+    if parts.model is not None:
+        if is_dit and config["sample_size"] != size:
+            raise ValueError(f"The model has `sample_size` {config['sample_size']}, but its samples are {shape}.")
+        parts.model.register_to_config(sample_size=size)
+        return parts.model
+    if is_dit:
+        return new_dit(config | {"sample_size": size, "num_embeds_ada_norm": classes or 1})
+    return new_unet(config | {"sample_size": size} | ({"num_class_embeds": classes + 1} if classes else {}))
+
+
+def _network(
+    settings: TrainingSettings, parts: Parts, codec: Codec, classes: dict[str, int], shape: tuple[int, ...]
+) -> Network:
+    if parts.is_own:
+        return OwnNetwork(parts.model, codec, shape)
+    if not parts.family:
+        arrays = isinstance(codec.form, ArrayFormat) and codec.vae is None
+        return StockNetwork(_stock_model(settings, parts, shape, len(classes)), codec, classes, arrays)
+    assert isinstance(codec, LatentCodec)
+    size = (shape[1] * codec.downscale, shape[2] * codec.downscale)
+    network = TextNetwork(parts.family, codec, size, settings.guidance_scale)
+    if settings.rank:
+        named = settings.lora_layers and [name.strip() for name in settings.lora_layers.split(",")]
+        network.add_lora(settings.rank, list(named or parts.family.lora_layers))
     else:
-        if settings.model_config_name_or_path:
-            config = _model_config(settings)
-        else:
-            config = unet_config(str(settings.model_size), size[0], data.channels)
-        unet = new_unet(config | ({"num_class_embeds": len(classes) + 1} if classes else {}))
-    multiple = 2 ** (len(unet.config.block_out_channels) - 1)
-    if any(side % multiple for side in size):
-        raise ValueError(f"`resolution` is {settings.resolution or size}; this model needs a multiple of {multiple}.")
-    unet.register_to_config(sample_size=settings.resolution or size)
-    return PixelTask(unet, classes)
+        network.model.requires_grad_(True)
+    return network
+
+
+def _check_model(task: Task, settings: TrainingSettings, precision: str) -> None:
+    trained = {weight.dtype for weight in task.model.parameters() if weight.requires_grad}
+    if trained != {torch.float32}:
+        problem = "has no weights that require gradients" if not trained else "must train in float32; call `.float()`"
+        raise ValueError(f"The model {problem}.")
+    if precision == "no" and isinstance(task.network, TextNetwork) and task.model.dtype != torch.float32:
+        raise ValueError(f"The pipeline is in {task.model.dtype}; pass `mixed_precision` to match.")
+    for flag in ("gradient_checkpointing", "enable_xformers_memory_efficient_attention"):
+        if getattr(settings, flag) and not hasattr(task.model, "enable_" + flag.removeprefix("enable_")):
+            raise ValueError(f"A {type(task.model).__name__} has no switch for `{flag}`; leave it out.")
+
+
+def try_out(task: Task, timesteps: Tensor) -> None:
+    """Call the user's own network once, so that a wrong shape is named before anything is written."""
+    if not isinstance(task.network, OwnNetwork):
+        return
+    device, classes = next(task.model.parameters()).device, task.conditioner.classes
+    samples = torch.zeros(len(timesteps), *task.shape, device=device)
+    labels = {"class_labels": torch.full((len(samples),), len(classes), device=device)} if classes else {}
+    try:
+        with torch.no_grad():
+            task.model.eval()
+            task.network(samples, timesteps.to(device), **labels)
+    except (RuntimeError, TypeError, IndexError) as error:
+        also = f", and `class_labels` up to {len(classes)}, which means no class" if classes else ""
+        raise ValueError(
+            f"The model failed on samples of shape {tuple(samples.shape)} with {timesteps.dtype} timesteps of shape "
+            f"{tuple(timesteps.shape)}{also}: {error}"
+        ) from error
+
+
+def build_task(
+    settings: TrainingSettings,
+    parts: Parts,
+    data: Data,
+    units: Units | None,
+    device: torch.device,
+    precision: str,
+    team: Team,
+) -> Task:
+    """`units` are those of the run that is being resumed."""
+    codec = _codec(settings, parts, data, device, precision == "bf16")
+    shape = tuple(codec.encode(collated(codec.form, spread_sample(data.training, 1)), torch.zeros_like).shape[1:])
+    if isinstance(codec, LatentCodec) and codec.units is None:
+        size = settings.train_batch_size or 1
+        codec.units = units or team.from_main(lambda: codec.measured(scale_batches(codec, data, size)))
+    conditioner = _conditioner(settings, parts, data, device, precision == "bf16")
+    torch.manual_seed(settings.seed)
+    task = Task(codec, conditioner, _network(settings, parts, codec, conditioner.classes, shape), shape)
+    if any(side % task.network.multiple for side in shape[1:]):
+        size, multiple = settings.resolution or codec.form.shape[1:], task.network.multiple * codec.downscale
+        raise ValueError(f"`resolution` is {size}; this model needs a multiple of {multiple}.")
+    _check_model(task, settings, precision)
+    return task
+
+
+def with_buckets(task: Task) -> ImageFormat:
+    """The codec's format, with each image at the size of its bucket."""
+    if not isinstance(form := task.codec.form, ImageFormat):
+        raise ValueError("`aspect_ratio_buckets` is for images; arrays keep their one shape.")
+    # Nobody knows how often the user's own network halves its input.
+    multiple = 8 if isinstance(task.network, OwnNetwork) else task.network.multiple
+    return replace(form, bucket_multiple=multiple * task.codec.downscale)

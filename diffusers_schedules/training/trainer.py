@@ -5,25 +5,29 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 from tqdm.auto import tqdm
 
 from diffusers_schedules.training import recipe
 from diffusers_schedules.training.checkpoints import load_state
+from diffusers_schedules.training.history import Entry
 from diffusers_schedules.training.hub import Publisher
 from diffusers_schedules.training.learner import Learner
 from diffusers_schedules.training.model_card import model_card
 from diffusers_schedules.training.outputs import Outputs
+from diffusers_schedules.training.parts import Supplied
 from diffusers_schedules.training.plan import plan_run
 from diffusers_schedules.training.processes import Team, build_accelerator
 from diffusers_schedules.training.run_folder import RunFolder
 from diffusers_schedules.training.settings import PATHS, TrainingSettings
+from diffusers_schedules.training.sources import Stream, chunks
 from diffusers_schedules.training.stopping import Interrupted, stop_request
-from diffusers_schedules.training.tasks import TextTask
 
 # Reading the loss makes a GPU wait, so it is read only this often.
 GPU_READ_EVERY = 20
@@ -37,18 +41,21 @@ class Trainer:
     `named` are settings that the user gave, even if they equal their defaults.
     """
 
-    def __init__(self, settings: TrainingSettings, named: Collection[str] = ()) -> None:
+    def __init__(
+        self, settings: TrainingSettings, named: Collection[str] = (), supplied: Supplied | None = None
+    ) -> None:
         self.accelerator = accelerator = build_accelerator(settings)
         self.team = Team(accelerator.process_index, accelerator.num_processes)
         self.folder = RunFolder(Path(settings.output_dir))
         self.team.from_main(self.folder.check_free)
         self.checkpoint = self.team.from_main(lambda: self.folder.starting_point(settings))
         state = load_state(self.checkpoint) if self.checkpoint else None
-        self.plan = plan = plan_run(settings, _given(settings, named), state, accelerator.device, self.team)
+        device, precision, given = accelerator.device, accelerator.mixed_precision, _given(settings, named)
+        self.plan = plan = plan_run(settings, given, supplied or Supplied(), state, device, precision, self.team)
         self.settings, self.batches = plan.settings, plan.batches
-        objective = recipe.build_objective(plan.settings, plan.scheduler)
+        objective = recipe.build_objective(plan.settings, plan.scheduler, resuming=bool(state))
         self.team.wait()
-        self.learner = Learner(plan.task, objective, plan.settings, accelerator)
+        self.learner = Learner(plan, objective, accelerator)
         if state:
             self.learner.load_state_dict(state)
         self.outputs = Outputs(plan, self.learner, self.folder)
@@ -58,9 +65,11 @@ class Trainer:
         accelerator.print(self.plan.summary(accelerator.device, accelerator.mixed_precision))
         with ExitStack() as held:
             self.team.from_main(lambda: self._begin(held))
+            self._use_caches(held)
             with stop_request() as stop:
                 self._loop(stop)
                 self.team.from_main(self._export_last)
+                self.learner.finish()
             # Everything is saved by now, so Ctrl-C may cut the retries short.
             self.team.from_main(lambda: self.outputs.publisher.finish() if self.outputs.publisher else None)
         accelerator.print(f"Saved step {self.learner.step} to {self.folder.path}")
@@ -73,8 +82,7 @@ class Trainer:
         if self.folder.starting_point(settings) != self.checkpoint:
             raise ValueError(f"Another run has written to {self.folder.path} meanwhile; start this one again.")
         if settings.push_to_hub:
-            from_text = isinstance(plan.task, TextTask)
-            card = partial(model_card, settings, text_to_image=from_text, own_scheduler=plan.lora_needs_scheduler)
+            card = partial(model_card, settings, kind=plan.task.kind, own_scheduler=plan.lora_needs_scheduler)
             self.outputs.publisher = Publisher(settings, self.folder, card)
         if self.checkpoint:
             accelerator.print(f"Resuming from {self.checkpoint}")
@@ -84,6 +92,19 @@ class Trainer:
         accelerator.init_trackers("train", shared)
         for tracker in accelerator.trackers:
             held.callback(tracker.finish)
+
+    def _use_caches(self, held: ExitStack) -> None:
+        """The main process encodes what is not in the run's caches yet, and then all read from them."""
+        settings, task, data = self.settings, self.plan.task, self.plan.data
+        latents, captions = self.folder.cache("latents"), self.folder.cache("captions")
+        if settings.cache_latents:
+            self.team.from_main(lambda: task.codec.fill(latents, self.plan.batches))
+            self.batches = replace(self.plan.batches, image_format=task.codec.cached(latents, held))
+        records = (record for part in chain(chunks(data.training), [data.validation]) for record in part)
+        wanted = settings.cache_text_embeddings
+        allowed = wanted is not False and not isinstance(data.training, Stream)
+        cached = allowed and self.team.from_main(lambda: task.conditioner.fill(captions, records, bool(wanted)))
+        task.conditioner.start(captions if cached else None, held)
 
     def _export_last(self) -> None:
         # The weights come first, in case drawing runs out of memory.
@@ -152,6 +173,8 @@ class Trainer:
                     )
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 accelerator.log({"loss": loss, "lr": learner.learning_rate}, step=learner.step)
+                if accelerator.is_main_process:
+                    self.folder.note(Entry(learner.step, loss, learner.learning_rate))
                 if stopping and not finished:
                     self.team.from_main(self._save_and_stop)
                     raise Interrupted(f"Saved step {learner.step}; go on with `--resume_from_checkpoint latest`.")
@@ -166,6 +189,25 @@ def _given(settings: TrainingSettings, named: Collection[str]) -> set[str]:
     return {s.name for s, value in values if value is not None and (value != s.default or s.name in named)}
 
 
-def train(settings: TrainingSettings | None = None, **overrides: Any) -> Path:
-    """Train with `settings`, or with their fields as keywords, and return the pipeline's folder."""
-    return Trainer(replace(settings or TrainingSettings(), **overrides), overrides).run()
+def train(
+    settings: TrainingSettings | None = None, *, model: Any = None, data: Any = None, vae: Any = None, **overrides: Any
+) -> Path:
+    """Train with `settings`, or with their fields as keywords, and return the output folder.
+
+    Args:
+        model: Any `nn.Module` that is called as `model(sample, timesteps)`, or a pipeline to fine-tune. It ends with
+            the weights that were saved, in evaluation mode, on the device that it came from.
+        data: A tensor or array with one example in each row, a torch `Dataset` or a `datasets` data set; or a dict of
+            them, with a "train" and a "validation" split.
+        vae: An autoencoder, on whose latents to train.
+    """
+    parts = model.components.values() if isinstance(model, DiffusionPipeline) else [model]
+    modules = [part for part in (*parts, vae) if isinstance(part, torch.nn.Module)]
+    homes = [(module, weight.device) for module in modules for weight in islice(module.parameters(), 1)]
+    try:
+        return Trainer(
+            replace(settings or TrainingSettings(), **overrides), overrides, Supplied(model, data, vae)
+        ).run()
+    finally:
+        for module, device in homes:
+            module.to(device)

@@ -1,18 +1,18 @@
-"""New UNets."""
+"""New UNets and DiTs."""
 
 from typing import Any
 
-from diffusers import UNet2DModel
+from diffusers import DiTTransformer2DModel, UNet2DModel
 from torch import nn
 
 WIDTHS = {"small": (16, 32, 64, 64, 64), "base": (128, 128, 256, 256, 512, 512)}
 SMALLEST_SIDE = {"small": 7, "base": 2}
 
 
-def unet_config(size: str, resolution: int, channels: int) -> dict[str, Any]:
+def unet_config(size: str, resolution: int | tuple[int, int], channels: int) -> dict[str, Any]:
     """ "base" is the UNet of diffusers' train_unconditional.py, with as many levels as the resolution can halve."""
-    levels = 1
-    while levels < len(WIDTHS[size]) and resolution % 2**levels == 0 and resolution >> levels >= SMALLEST_SIDE[size]:
+    levels, sides = 1, (resolution,) if isinstance(resolution, int) else resolution
+    while levels < len(WIDTHS[size]) and all(s % 2**levels == 0 and s >> levels >= SMALLEST_SIDE[size] for s in sides):
         levels += 1
     attention = [size == "base" and level == levels - 2 for level in range(levels)]
     return {
@@ -27,11 +27,19 @@ def unet_config(size: str, resolution: int, channels: int) -> dict[str, Any]:
     }
 
 
-def new_unet(config: dict[str, Any]) -> UNet2DModel:
+def _zeroed(model: Any, *endings: str) -> Any:
     """Every residual branch and the output start at zero, so training begins from a shallow, well-scaled network."""
-    unet = UNet2DModel.from_config(config)
-    for name, module in unet.named_modules():
-        if name == "conv_out" or name.endswith((".conv2", ".to_out.0")):
+    for name, module in model.named_modules():
+        if name.endswith(endings):
             for parameter in module.parameters():
                 nn.init.zeros_(parameter)
-    return unet
+    return model
+
+
+def new_unet(config: dict[str, Any]) -> UNet2DModel:
+    return _zeroed(UNet2DModel.from_config(config), "conv_out", ".conv2", ".to_out.0")
+
+
+def new_dit(config: dict[str, Any]) -> DiTTransformer2DModel:
+    """With adaLN-Zero (Peebles & Xie 2023), which diffusers' class does not set up."""
+    return _zeroed(DiTTransformer2DModel.from_config(config), ".norm1.linear", "proj_out_1", "proj_out_2")

@@ -15,9 +15,9 @@ from runs import colour_folder
 import diffusers_schedules as ds
 from diffusers_schedules.cli import COMMANDS, main
 from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
-from diffusers_schedules.evaluation.loading import parse_spec
 from diffusers_schedules.evaluation.real_images import real_images
 from diffusers_schedules.training.configs import read_config
+from diffusers_schedules.training.specs import parse_spec
 from diffusers_schedules.training.trainer import Trainer
 
 

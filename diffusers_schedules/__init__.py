@@ -97,6 +97,7 @@ __all__ = [
 _LAZY = {
     "TrainingSettings": "training.settings",
     "train": "training.trainer",
+    "load_ema": "training.averages",
     "validation_loss": "losses.validation",
     "compare": "evaluation.compare",
     "evaluate": "evaluation.evaluate",

@@ -52,6 +52,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--height", type=int, help="Passed to the pipeline.")
     add("--width", type=int, help="Passed to the pipeline.")
     add("--seed", type=int, default=0, help="Default: 0.")
+    add("--ema_length", type=float, help="For a run with --post_hoc_ema: the average's width, as a share of the run.")
     add("--device", help="Default: a GPU if there is one.")
     add("--dtype", choices=DTYPES, default="fp32", help="The weights' precision. Default: fp32.")
 
@@ -70,7 +71,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
 
 
 def open_model(args: argparse.Namespace) -> Any:
-    return load_pipeline(args.model, args.device, DTYPES[args.dtype])
+    return load_pipeline(args.model, args.device, DTYPES[args.dtype], args.ema_length)
 
 
 def swap_scheduler(pipe: Any, args: argparse.Namespace) -> int:

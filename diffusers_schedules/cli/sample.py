@@ -55,15 +55,15 @@ def run(args: argparse.Namespace) -> None:
     pipe = arguments.open_model(args)
     if as_stack and not pipe.config.get("arrays"):
         raise ValueError("This model makes pictures; end `--output` with .png, or name a folder.")
-    if as_grid and not as_stack and pipe.config.get("arrays"):
-        call["output_type"] = "pil"
     steps = arguments.swap_scheduler(pipe, args)
     if args.tolerance is None or args.num_inference_steps is not None:
         call["num_inference_steps"] = steps
     if args.tolerance is not None and isinstance(pipe, DDPMPipeline):
         pipe = LogSNRPipeline(pipe.unet, pipe.scheduler)
     count = len(prompts or args.class_labels) or 16 if args.num_images is None else args.num_images
-    batches = generate(pipe, count, args.batch_size, args.seed, prompts, args.class_labels, **call)
+    batches = generate(
+        pipe, count, args.batch_size, args.seed, prompts, args.class_labels, as_grid and not as_stack, **call
+    )
     images = tqdm((image for batch in batches for image in batch), total=count, leave=False)
     if as_stack:
         _save_array(np.stack(list(images)), output)

@@ -78,7 +78,8 @@ def _distances(first: Tensor, second: Tensor) -> dict[str, Any]:
 
 def _array_features(samples: Tensor) -> Tensor:
     """No pretrained network knows such data, so its values stand for it, averaged down to a few along each side."""
-    return adaptive_avg_pool2d(samples.float().cpu(), [min(side, ARRAY_SIDE) for side in samples.shape[2:]]).flatten(1)
+    height, width = (min(side, ARRAY_SIDE) for side in samples.shape[2:])
+    return adaptive_avg_pool2d(samples.float().cpu(), (height, width)).flatten(1)
 
 
 def _model_losses(

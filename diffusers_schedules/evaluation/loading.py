@@ -16,6 +16,7 @@ from diffusers_schedules.interop.config import is_ours
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.schedules.base import Schedule
+from diffusers_schedules.training.averages import load_ema
 from diffusers_schedules.training.configs import run_config
 from diffusers_schedules.training.parts import open_pipeline
 from diffusers_schedules.training.run_folder import INDEX_FILE, LORA_FILE, NETWORK_FILE, RunFolder
@@ -65,7 +66,9 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dtype | None = None) -> Any:
+def load_pipeline(
+    model: str | Path, device: str | None = None, dtype: torch.dtype | None = None, ema_length: float | None = None
+) -> Any:
     """A pipeline, a checkpoint, or a LoRA that the trainer wrote, on the best device."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -78,7 +81,7 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
             raise ValueError(f"{folder} is a LoRA of a pipeline that was in memory; use `pipe.load_lora_weights`.")
         base = RunFolder(Path(base)).newest_weights() if Path(base).is_dir() else base
         pipe = open_pipeline(base, dtype)
-        pipe.load_lora_weights(str(folder), weight_name=LORA_FILE)
+        pipe.load_lora_weights(str(folder), weight_name=LORA_FILE, adapter_name="default")
         pipe.scheduler = load_scheduler(folder)
     elif (folder / NETWORK_FILE).exists() and not (folder / INDEX_FILE).exists():
         raise ValueError(
@@ -93,6 +96,8 @@ def load_pipeline(model: str | Path, device: str | None = None, dtype: torch.dty
     if type(pipe).__name__ in ("ScoreSdeVePipeline", "DDIMPipeline", "PNDMPipeline"):
         # These replace or bypass the scheduler that they are given.
         pipe = LogSNRPipeline(pipe.unet, pipe.scheduler)
+    if ema_length is not None:
+        load_ema(pipe.transformer if getattr(pipe, "unet", None) is None else pipe.unet, folder, ema_length)
     # `evaluate` looks here for the model's data, so a LoRA must not be taken for its base.
     pipe.register_to_config(_name_or_path=str(model))
     pipe.set_progress_bar_config(disable=True)
@@ -122,9 +127,13 @@ def generate(
     seed: int,
     prompts: Sequence[str] = (),
     labels: Sequence[Any] = (),
+    previews: bool = False,
     **call: Any,
 ) -> Iterator[Any]:
-    """Batches of images, or of arrays. Image i is drawn with seed + i, so it does not depend on the batch size."""
+    """Batches of images; from a model of arrays, of those or of their `previews`.
+
+    Image i is drawn with seed + i, so it does not depend on the batch size.
+    """
     check_count("num_images", count)
     check_count("batch_size", batch_size)
     takes = inspect.signature(pipe.__call__).parameters
@@ -142,4 +151,5 @@ def generate(
         generators = [torch.Generator().manual_seed(seed + index) for index in range(start, count)[:batch_size]]
         value = list(islice(conditions, len(generators))) if values else len(generators)
         unwanted = {} if negative is None else {"negative_prompt": [negative] * len(generators)}
-        yield pipe(generator=generators, **{condition: value}, **unwanted, **call).images
+        output = pipe(generator=generators, **{condition: value}, **unwanted, **call)
+        yield output.images if previews else output[0]

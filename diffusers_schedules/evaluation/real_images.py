@@ -48,7 +48,7 @@ def _is_at(settings: TrainingSettings, location: str | None) -> bool:
 
 
 def _read_as_trained(settings: TrainingSettings, config: dict[str, Any]) -> TrainingSettings:
-    return replace(settings, **{name: getattr(settings, name) or config.get(name) for name in READING})
+    return replace(settings, **{name: getattr(settings, name) or config[name] for name in READING if name in config})
 
 
 def _fingerprints(settings: TrainingSettings, config: dict[str, Any], split: str, found: Survey) -> Iterator[str]:

@@ -1,18 +1,17 @@
 """The pipeline of a trained network that is no pixel UNet: a transformer, or a model of latents or of arrays."""
 
+from dataclasses import dataclass
 from typing import Any, Optional
 
-import torch
-from diffusers import ImagePipelineOutput, ModelMixin, SchedulerMixin
-from diffusers.utils import numpy_to_pil
-from diffusers.utils.torch_utils import randn_tensor
+import numpy as np
+from diffusers import ModelMixin, SchedulerMixin
+from diffusers.utils import BaseOutput, numpy_to_pil
 from PIL import Image
 from torch import Tensor
 
-from diffusers_schedules.checks import check_choice, check_count
 from diffusers_schedules.interop.pipeline import LogSNRPipeline, LogSNRPipelineOutput
-from diffusers_schedules.interop.sampling import DEFAULT_MAX_CALLS, sample
 from diffusers_schedules.interop.units import Units
+from diffusers_schedules.solvers.error_control import Report
 
 # The deviations from the mean that are black and white in a picture of standardised data.
 SHOWN_DEVIATIONS = 2.5
@@ -29,6 +28,15 @@ def previews(samples: Tensor, standardised: bool = False) -> list[Image.Image]:
     return numpy_to_pil((shown / 2 + 0.5).clamp(0, 1).cpu().permute(0, 2, 3, 1).numpy())
 
 
+@dataclass
+class ArraysOutput(BaseOutput):
+    """Samples (N, C, H, W) in the data's units, previews if they were asked for, and a report of the model calls."""
+
+    arrays: np.ndarray | Tensor
+    images: list[Image.Image] | None = None
+    report: Report | None = None
+
+
 class LogSNRModelPipeline(LogSNRPipeline):
     """Samples a `UNet2DModel` or a `DiTTransformer2DModel` of pictures, latents or arrays.
 
@@ -38,8 +46,8 @@ class LogSNRModelPipeline(LogSNRPipeline):
         vae: The autoencoder whose latents the network learned.
         class_names: The name of each class label.
         data_mean, data_std: For each channel, what turns the network's samples into latents, or into the data's units.
-        arrays: The data is no pictures. `images` is then an array (N, C, H, W) in its units, or a tensor for
-            `output_type="pt"`; "pil" gives previews.
+        arrays: The data is no pictures. The output then has `arrays` (N, C, H, W) in the data's units, as a tensor for
+            `output_type="pt"`, and by default previews in `images`.
     """
 
     model_cpu_offload_seq = "unet->transformer->vae"
@@ -68,74 +76,15 @@ class LogSNRModelPipeline(LogSNRPipeline):
 
     @property
     def no_class(self) -> int | None:
-        return (
-            self.transformer.config.num_embeds_ada_norm
-            if self.unet is None
-            else (n := self.unet.config.num_class_embeds) and n - 1
-        )
+        return self.transformer.config.num_embeds_ada_norm if self.unet is None else super().no_class
 
-    def _finished(self, samples: Tensor, output_type: str | None) -> object:
+    def _output(self, samples: Tensor, report: Report, output_type: str | None) -> BaseOutput:
         units = Units.of(self.config)
-        if self.config.arrays and output_type == "pil":
-            return previews(samples, standardised=units is not None)
         data = units.restored(samples) if units else samples
         if self.config.arrays:
-            return data if output_type == "pt" else data.float().cpu().numpy()
+            shown = previews(samples, standardised=units is not None) if output_type == "pil" else None
+            return ArraysOutput(data if output_type == "pt" else data.float().cpu().numpy(), shown, report)
         if output_type == "latent":
-            return data
-        images = data if self.vae is None else self.vae.decode(data.to(self.vae.dtype))[0]
-        pixels = (images / 2 + 0.5).clamp(0, 1)
-        if output_type == "pt":
-            return pixels
-        result = pixels.float().cpu().permute(0, 2, 3, 1).numpy()
-        return result if output_type == "np" else self.numpy_to_pil(result)
-
-    def _labels(self, class_labels: list[int] | list[str] | Tensor | None, count: int) -> Tensor | None:
-        if self.no_class is None:
-            if class_labels is not None:
-                raise ValueError("This model has no classes; leave `class_labels` out.")
-            return None
-        if class_labels is None:
-            return torch.full((count,), self.no_class)
-        names, numbers = self.config.class_names or {}, []
-        for label in class_labels.tolist() if isinstance(class_labels, Tensor) else class_labels:
-            if isinstance(label, str):
-                check_choice("class", label, names)
-            numbers.append(names[label] if isinstance(label, str) else label)
-            check_count("class_labels", numbers[-1], 0, self.no_class)
-        return torch.tensor(numbers)
-
-    @torch.no_grad()
-    def __call__(
-        self,
-        batch_size: int = 1,
-        generator: torch.Generator | list[torch.Generator] | None = None,
-        num_inference_steps: int | None = None,
-        tolerance: float | None = None,
-        max_calls: int = DEFAULT_MAX_CALLS,
-        class_labels: list[int] | list[str] | Tensor | None = None,
-        guidance_scale: float | None = None,
-        output_type: str | None = None,
-        return_dict: bool = True,
-    ) -> ImagePipelineOutput:
-        """`batch_size` images, or one for each of `class_labels`. `guidance_scale` is 2 by default; 1 is none."""
-        network, device = self.network, self._execution_device
-        count = batch_size if class_labels is None else len(class_labels)
-        labels, guidance = self._labels(class_labels, count), 2.0 if guidance_scale is None else guidance_scale
-        size = network.config.sample_size
-        shape = (count, network.config.in_channels, *((size, size) if isinstance(size, int) else size))
-        noise = randn_tensor(shape, generator=generator, device=device, dtype=network.dtype)
-
-        def model(state: Tensor, timesteps: Tensor) -> Tensor:
-            if labels is None or class_labels is None or guidance == 1:
-                return network(state, timesteps, None if labels is None else labels.to(device)).sample
-            both = torch.cat([labels, torch.full_like(labels, self.no_class or 0)]).to(device)
-            wanted, neutral = network(torch.cat([state, state]), timesteps.repeat(2), both).sample.chunk(2)
-            return neutral + guidance * (wanted - neutral)
-
-        vars(model)["config"] = network.config
-        options: dict[str, Any] = {"tolerance": tolerance, "max_calls": max_calls, "generator": generator}
-        samples, report = sample(model, self.scheduler, noise, num_inference_steps, **options)
-        result = self._finished(samples, output_type)
-        self.maybe_free_model_hooks()
-        return LogSNRPipelineOutput(result, report) if return_dict else (result,)
+            return LogSNRPipelineOutput(data, report)
+        pixels = data if self.vae is None else self.vae.decode(data.to(self.vae.dtype))[0]
+        return super()._output(pixels, report, output_type)

@@ -1,7 +1,7 @@
 """A small pipeline for what diffusers' own cannot run: error control, NCSN++, and a class-conditional UNet."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import Any, Optional
 
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput, SchedulerMixin, UNet2DModel
@@ -45,20 +45,28 @@ class LogSNRPipeline(DiffusionPipeline):
         self.register_modules(unet=unet, scheduler=scheduler)
         self.register_to_config(class_names=class_names)
 
-    def _labels(self, class_labels: list[int] | list[str] | Tensor | None, count: int) -> Tensor | None:
+    @property
+    def network(self) -> Any:
+        return self.unet
+
+    @property
+    def no_class(self) -> int | None:
         embeddings = self.unet.config.num_class_embeds
-        if not embeddings:
+        return embeddings - 1 if embeddings else None
+
+    def _labels(self, class_labels: list[int] | list[str] | Tensor | None, count: int) -> Tensor | None:
+        if (no_class := self.no_class) is None:
             if class_labels is not None:
-                raise ValueError("This UNet has no classes; leave `class_labels` out.")
+                raise ValueError("This model has no classes; leave `class_labels` out.")
             return None
         if class_labels is None:
-            return torch.full((count,), embeddings - 1)
+            return torch.full((count,), no_class)
         names, numbers = self.config.class_names or {}, []
         for label in class_labels.tolist() if isinstance(class_labels, Tensor) else class_labels:
             if isinstance(label, str):
                 check_choice("class", label, names)
             numbers.append(names[label] if isinstance(label, str) else label)
-            check_count("class_labels", numbers[-1], 0, embeddings - 1)
+            check_count("class_labels", numbers[-1], 0, no_class)
         return torch.tensor(numbers)
 
     @torch.no_grad()
@@ -71,30 +79,30 @@ class LogSNRPipeline(DiffusionPipeline):
         max_calls: int = DEFAULT_MAX_CALLS,
         class_labels: list[int] | list[str] | Tensor | None = None,
         guidance_scale: float | None = None,
-        output_type: str = "pil",
+        output_type: str | None = "pil",
         return_dict: bool = True,
     ) -> ImagePipelineOutput:
         """`batch_size` images, or one for each of `class_labels`. `guidance_scale` is 2 by default; 1 is none."""
-        unet, device = self.unet, self._execution_device
+        network, device = self.network, self._execution_device
         count = batch_size if class_labels is None else len(class_labels)
         if batch_size not in (1, count):
             raise ValueError(f"`batch_size` is {batch_size}, but there are {count} `class_labels`; leave it out.")
         if class_labels is None and guidance_scale not in (None, 1):
             raise ValueError("`guidance_scale` has no effect without `class_labels`; leave it out.")
         labels, guidance = self._labels(class_labels, count), 2.0 if guidance_scale is None else guidance_scale
-        size = unet.config.sample_size
-        shape = (count, unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
-        noise = randn_tensor(shape, generator=generator, device=device, dtype=unet.dtype)
+        size = network.config.sample_size
+        shape = (count, network.config.in_channels, *((size, size) if isinstance(size, int) else size))
+        noise = randn_tensor(shape, generator=generator, device=device, dtype=network.dtype)
 
         def model(state: Tensor, timesteps: Tensor) -> Tensor:
             if labels is None or class_labels is None or guidance == 1:
-                return unet(state, timesteps, None if labels is None else labels.to(device)).sample
-            both = torch.cat([labels, torch.full_like(labels, unet.config.num_class_embeds - 1)]).to(device)
-            wanted, neutral = unet(torch.cat([state, state]), timesteps.repeat(2), both).sample.chunk(2)
+                return network(state, timesteps, None if labels is None else labels.to(device)).sample
+            both = torch.cat([labels, torch.full_like(labels, self.no_class or 0)]).to(device)
+            wanted, neutral = network(torch.cat([state, state]), timesteps.repeat(2), both).sample.chunk(2)
             return neutral + guidance * (wanted - neutral)
 
         # `sample` reads from this whether the network needs whole timesteps.
-        vars(model)["config"] = unet.config
+        vars(model)["config"] = network.config
         images, report = sample(
             model,
             self.scheduler,
@@ -104,9 +112,11 @@ class LogSNRPipeline(DiffusionPipeline):
             max_calls=max_calls,
             generator=generator,
         )
+        output = self._output(images, report, output_type)
         self.maybe_free_model_hooks()
-        pixels = (images / 2 + 0.5).clamp(0, 1)
-        result: object = pixels if output_type == "pt" else pixels.float().cpu().permute(0, 2, 3, 1).numpy()
-        if output_type == "pil":
-            result = self.numpy_to_pil(result)
-        return LogSNRPipelineOutput(result, report) if return_dict else (result,)
+        return output if return_dict else (output[0],)
+
+    def _output(self, samples: Tensor, report: Report, output_type: str | None) -> ImagePipelineOutput:
+        pixels = (samples / 2 + 0.5).clamp(0, 1)
+        result = pixels if output_type == "pt" else pixels.float().cpu().permute(0, 2, 3, 1).numpy()
+        return LogSNRPipelineOutput(self.numpy_to_pil(result) if output_type == "pil" else result, report)

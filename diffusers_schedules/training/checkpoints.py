@@ -62,7 +62,9 @@ def inherited(settings: TrainingSettings, given: Collection[str], stored: dict[s
 
 
 def check_same_run(state: dict[str, Any], settings: TrainingSettings, identity: dict[str, Any]) -> None:
-    before, now = state["settings"] | state["identity"], settings.stored() | identity
+    # A setting that is newer than the checkpoint was off.
+    switches = {setting.name: False for setting in fields(TrainingSettings) if setting.default is False}
+    before, now = switches | state["settings"] | state["identity"], settings.stored() | identity
     if changed := [name for name in (*_recipe_names(), *identity) if name in before and before[name] != now[name]]:
         details = "; ".join(
             "the model differs" if name == "model" else f"`{name}` was {before[name]!r}, not {now[name]!r}"

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from diffusers_schedules.losses.objective import DiffusionLoss
 from diffusers_schedules.losses.training_noise import TrainingNoise, training_noise
 from diffusers_schedules.solvers.denoiser import Model
+from diffusers_schedules.training.averages import PowerAverages
 from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
 from diffusers_schedules.training.optimizer import build_optimizer
 from diffusers_schedules.training.plan import RunPlan
@@ -40,7 +41,7 @@ class _Step(nn.Module):
             )
 
     def forward(self, samples: Tensor, **arguments: Any) -> Tensor:
-        self.objective.scheduler = self.noise_by_size.get(samples.shape[2:], self.scheduler)
+        self.objective.scheduler = self.noise_by_size.get(samples.shape[2:], self.scheduler)  # type: ignore[assignment]
         try:
             return self.objective(self.call, samples, **arguments)
         finally:
@@ -79,6 +80,8 @@ class Learner:
             power=settings.ema_power,
             foreach=True,
         )
+        trained = {name: weight for name, weight in task.model.named_parameters() if weight.requires_grad}
+        self.averages = PowerAverages(trained) if settings.post_hoc_ema else None
         self.step = 0
         # Where the run's length last changed: (step, the learning rate's factor just before it).
         self.lr_join: tuple[int, float] | None = None
@@ -133,6 +136,8 @@ class Learner:
         if self.ema:
             self.ema.step(self.weights)
         self.step += 1
+        if self.averages:
+            self.averages.update(self.step)
         return total
 
     def is_finite(self) -> bool:
@@ -171,6 +176,7 @@ class Learner:
             "objective": self.objective.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "ema": self.ema and self.ema.state_dict(),
+            "averages": self.averages and self.averages.tensors(),
             "scaler": scaler and scaler.state_dict(),
         }
 
@@ -189,5 +195,7 @@ class Learner:
         if self.ema:
             self.ema.load_state_dict(state["ema"])
             self.ema.to(self.accelerator.device)
+        for name, average in self.averages.tensors().items() if self.averages else ():
+            average.copy_(state["averages"][name])
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])

@@ -71,12 +71,13 @@ def _usage(settings: TrainingSettings, repo_id: str, kind: Kind, own_scheduler: 
         ]
     base = _literal(hub_id(settings.pretrained_model_name_or_path) or "BASE_MODEL")
     condition = '"a prompt", ' if kind == "text" else "class_labels=[0], " if settings.class_conditional else ""
+    made = "array" if kind == "arrays" else "image"
     return [
         "from diffusers import DiffusionPipeline\n",
         f"pipe = DiffusionPipeline.from_pretrained({base if settings.rank else repo})",
         *([f"pipe.load_lora_weights({repo})"] if settings.rank else []),
         *([scheduler[0], f"pipe.{scheduler[1]}"] if own_scheduler else []),
-        f"{'array' if kind == 'arrays' else 'image'} = pipe({condition}num_inference_steps={steps}).images[0]",
+        f"{made} = pipe({condition}num_inference_steps={steps}).{made}s[0]",
     ]
 
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.validation import validation_loss
+from diffusers_schedules.training.averages import write_snapshot
 from diffusers_schedules.training.batches import LATENTS, collated, noise_like
 from diffusers_schedules.training.history import Entry
 from diffusers_schedules.training.hub import Publisher
@@ -45,6 +46,9 @@ class Outputs:
     def checkpoint(self, validate: bool = True) -> None:
         state = self.learner.state_dict() | {"settings": self.plan.config, "identity": self.plan.identity}
         state["units"] = units.config() if (units := self.plan.task.codec.units) else {}
+        if state["averages"]:
+            # Before the checkpoint, so that a run that resumes from it misses none.
+            self.folder.publish(partial(write_snapshot, step=self.learner.step, tensors=state["averages"]))
         self.folder.save_checkpoint(state, self._write_pipeline)
         loss = self.validate() if validate and self.plan.data.validation else None
         assert self.plan.settings.checkpoints_total_limit

@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from diffusers_schedules.training.averages import snapshots_in
 from diffusers_schedules.training.checkpoints import STATE_FILE, checkpoints_in, save_state, step_of
 from diffusers_schedules.training.configs import is_run, run_config, write_config
 from diffusers_schedules.training.files import files_in, flush, move_files
@@ -159,11 +160,13 @@ class RunFolder:
                 others += self.path.glob(HISTORY_FILE)
             elif "exported" not in self._ledger():
                 self._record(exported=step if self.newest_weights() == self.path else None)
-            aside = self._set_aside(others)
+            aside = self._set_aside(others + [path for at, path in snapshots_in(self.path).items() if at > step])
         else:
             aside = self._set_aside([path for path in found if self._was_added_to(path)])
             marks = [self.path / name for name in MARKS if (self.path / name).exists()]
-            self._delete([*marks, *checkpoints_in(self.path), *self.path.glob(CACHE)])
+            self._delete(
+                [*marks, *checkpoints_in(self.path), *self.path.glob(CACHE), *snapshots_in(self.path).values()]
+            )
         self.publish(lambda folder: write_config(folder, config))
         self.publish(lambda folder: (folder / HISTORY_FILE).write_text(HEADER + "".join(map(Entry.line, history))))
         if not self._holds(checkpoint):

@@ -126,6 +126,7 @@ class TrainingSettings:
     ema_inv_gamma: float = flag(1.0, "The EMA's decay is 1 - (1 + step/inv_gamma)^-power.", above=0)
     ema_power: float = flag(0.75, "See --ema_inv_gamma.", above=0)
     ema_max_decay: float = flag(0.9999, "The EMA's largest decay.", above=0, below=1)
+    post_hoc_ema: bool = flag(False, "Keep two more averages at each checkpoint, to choose the EMA's length later.")
     mixed_precision: str | None = flag(
         None,
         "Default: accelerate's setting, else bf16 on a GPU that has it.",

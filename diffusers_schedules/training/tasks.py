@@ -235,8 +235,8 @@ def build_task(
     torch.manual_seed(settings.seed)
     task = Task(codec, conditioner, _network(settings, parts, codec, conditioner.classes, shape), shape)
     if any(side % task.network.multiple for side in shape[1:]):
-        size, multiple = settings.resolution or codec.form.shape[1:], task.network.multiple * codec.downscale
-        raise ValueError(f"`resolution` is {size}; this model needs a multiple of {multiple}.")
+        side, multiple = settings.resolution or codec.form.shape[1:], task.network.multiple * codec.downscale
+        raise ValueError(f"`resolution` is {side}; this model needs a multiple of {multiple}.")
     _check_model(task, settings, precision)
     return task
 

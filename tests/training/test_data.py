@@ -24,7 +24,7 @@ GREY = RGB[..., 0]
 
 def loaded(image, form="PNG", side=8, channels=3, **options):
     image.save(file := io.BytesIO(), form, **options)
-    return ImageFormat((side, side), channels).array(Record("image", file.getvalue()))
+    return ImageFormat((side, side), channels).example(Record("image", file.getvalue()))[0]
 
 
 def source(**settings):

@@ -1,6 +1,6 @@
 """Whole runs of a pipeline, so that its guidance, conditioning, offloading and step numbers all stay its own."""
 
-import inspect
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,18 +15,13 @@ from accelerate.utils import gather_object, parse_flag_from_env
 from diffusers import DiffusionPipeline
 from torch import Tensor
 
+from diffusers_schedules.interop.conditions import Conditions, wearing
 from diffusers_schedules.interop.planning import Planned
 from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.solvers import stepping
 from diffusers_schedules.solvers.plan import Plan
 
-CONDITIONS = ("prompt", "prompt_embeds", "class_labels", "image")
-IMAGES = ("image", "control_image")
-SET_BY_TUNING = (
-    *("generator", "latents", "timesteps", "sigmas", "tolerance", "denoising_start", "denoising_end"),
-    *("num_images_per_prompt", "num_videos_per_prompt"),
-)
 # From this many prompts up, a quarter are kept for the held-out batches.
 FEWEST_SPLIT = 8
 
@@ -99,80 +94,34 @@ def _replaying(encode: Callable[..., object], answers: list[object]) -> Callable
     return replay
 
 
-@contextmanager
-def _wearing(pipe: DiffusionPipeline, **attributes: object) -> Iterator[None]:
-    """Hooks and callbacks may hold the pipeline itself, so it is not copied. Its config is never touched."""
-    before = dict(vars(pipe))
-    vars(pipe).update(attributes)
-    try:
-        yield
-    finally:
-        vars(pipe).clear()
-        vars(pipe).update(before)
-        pipe.maybe_free_model_hooks()
-
-
 class Driver:
     """Runs numbered batches, each with its own noise and prompts. Held-out batches have negative numbers."""
 
     def __init__(
-        self,
-        pipe: DiffusionPipeline,
-        scheduler: LogSNRScheduler,
-        batch_size: int,
-        seed: int,
-        arguments: dict[str, object],
+        self, pipe: DiffusionPipeline, scheduler: LogSNRScheduler, conditions: Conditions, batch_size: int, seed: int
     ) -> None:
-        self.takes = inspect.signature(pipe.__call__).parameters
-        for name in arguments:
-            if name in SET_BY_TUNING or name not in self.takes:
-                reason = "sets it itself" if name in SET_BY_TUNING else f"cannot pass it to {type(pipe).__name__}"
-                raise ValueError(f"Leave `{name}` out: tuning {reason}.")
-        self.arguments = dict(arguments)
-        self.condition = next((name for name in CONDITIONS if arguments.get(name) is not None), None)
-        given = arguments[self.condition] if self.condition else []
-        if not isinstance(given, list | tuple | Tensor):
-            given = self.arguments[str(self.condition)] = [given]
-        if not len(given) and (self.condition or "batch_size" not in self.takes):
-            wanted = " or ".join(f"`{name}`" for name in CONDITIONS if name in self.takes)
-            raise ValueError(f"Pass {wanted} to `tune`: a list like those that you will sample with.")
-        self.pipe, self.scheduler, self.batch_size, self.seed = pipe, scheduler, batch_size, seed
-        self.conditions = len(given)
+        self.pipe, self.scheduler, self.conditions = pipe, scheduler, conditions
+        self.batch_size, self.seed = batch_size, seed
         self.encoded: dict[tuple[int, ...], list[object]] = {}
-        self.on_calls: Callable[[int], object] = int
+        self.on_calls: Callable[[int], object] = lambda _: None
 
     def _chosen(self, batch: int) -> tuple[int, ...]:
         """The prompts go round in fixed groups, so that each group is encoded once."""
-        pool = list(range(self.conditions))
-        if self.conditions >= FEWEST_SPLIT and self.condition != "class_labels":
+        pool = list(range(max(1, self.conditions.count)))
+        if len(pool) >= FEWEST_SPLIT and self.conditions.name != "class_labels":
             pool = [index for index in pool if (index % 4 == 3) == (batch < 0)]
-        first = batch % max(1, -(-len(pool) // self.batch_size)) * self.batch_size
-        return tuple(pool[(first + place) % len(pool)] for place in range(self.batch_size)) if pool else ()
-
-    def _arguments(self, batch: int) -> dict[str, object]:
-        entropy = np.random.SeedSequence([self.seed, abs(batch), batch < 0]).generate_state(1)[0]
-        arguments = {**self.arguments, "generator": torch.Generator().manual_seed(int(entropy))}
-        if not (chosen := list(self._chosen(batch))):
-            return arguments | {"batch_size": self.batch_size}
-        for name, value in self.arguments.items():
-            if "prompt" in name and isinstance(value, str):
-                arguments[name] = [value] * self.batch_size
-            elif not ("prompt" in name or name in (*IMAGES, self.condition)):
-                continue
-            elif isinstance(value, Tensor) and len(value) == self.conditions:
-                arguments[name] = value[chosen]
-            elif isinstance(value, list | tuple) and len(value) == self.conditions:
-                arguments[name] = [value[index] for index in chosen]
-        return arguments
+        first = batch % math.ceil(len(pool) / self.batch_size) * self.batch_size
+        return tuple(pool[(first + place) % len(pool)] for place in range(self.batch_size))
 
     def run(self, batch: int, steps: int, planner: Planner) -> Record:
         recorder = _Recorder(self.scheduler, planner, lambda: self.on_calls(self.batch_size))
         attributes: dict[str, object] = {"scheduler": recorder, "_progress_bar_config": {"disable": True}}
+        chosen, entropy = self._chosen(batch), np.random.SeedSequence([self.seed, abs(batch), batch < 0])
+        generator = torch.Generator().manual_seed(int(entropy.generate_state(1)[0]))
         if hasattr(self.pipe, "encode_prompt"):
-            answers = self.encoded.setdefault(self._chosen(batch), [])
-            attributes["encode_prompt"] = _replaying(self.pipe.encode_prompt, answers)
-        with _wearing(self.pipe, **attributes), suppress(_Finished):
-            self.pipe(num_inference_steps=steps, **self._arguments(batch))
+            attributes["encode_prompt"] = _replaying(self.pipe.encode_prompt, self.encoded.setdefault(chosen, []))
+        with wearing(self.pipe, **attributes), suppress(_Finished):
+            self.pipe(**self.conditions.of(chosen), num_inference_steps=steps, generator=generator)
             raise ValueError(f"{type(self.pipe).__name__} did not run all its steps, so it cannot be tuned.")
         return recorder.record
 
@@ -190,7 +139,8 @@ class Driver:
     @contextmanager
     def without_caches(self) -> Iterator[None]:
         """A cache of a transformer's blocks is an approximation, which a reference must not share."""
-        cached = {part: part._cache_config for part in self.pipe.components.values() if _has_cache(part)}
+        parts = self.pipe.components.values()
+        cached = {part: part._cache_config for part in parts if getattr(part, "is_cache_enabled", False)}
         for part in cached:
             part.disable_cache()
         try:
@@ -198,10 +148,6 @@ class Driver:
         finally:
             for part, config in cached.items():
                 part.enable_cache(config)
-
-
-def _has_cache(part: object) -> bool:
-    return getattr(part, "is_cache_enabled", False)
 
 
 def process_count() -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.interop.callers import AUTOENCODERS
+from diffusers_schedules.interop.conditions import Conditions, default_batch_size
 from diffusers_schedules.interop.driver import Driver, Planner, Record, process_count
 from diffusers_schedules.interop.planning import Planned, plan_run
 from diffusers_schedules.interop.request import Request
@@ -24,8 +24,8 @@ from diffusers_schedules.tuning.reference import Reference, tile_size, tiles
 from diffusers_schedules.tuning.sampler import Fit, Scope
 from diffusers_schedules.tuning.spectrum import Spectrum
 
-# The default budget at Flux's 1,024 px, and the numbers in such a sample. A smaller sample teaches less and costs less.
-LARGE_BUDGET, LARGE_SAMPLE, MAX_DEFAULT_BUDGET = 750, 16 * 128 * 128, 12_000
+# The default budget: enough calls for a dozen trajectories, and as many more as a small sample needs to teach as much.
+FEWEST_CALLS, NUMBERS_SEEN, MAX_DEFAULT_BUDGET = 650, 24_000_000, 24_000
 REFERENCE_STEPS = 24
 HELD_OUT_SHARE = 1 / 8
 MAX_REFERENCE_BYTES = 2**29
@@ -45,7 +45,7 @@ class Costs(NamedTuple):
     @staticmethod
     def within(budget: int | None, counts: list[int], batch_size: int, sample_size: int) -> "Costs":
         if budget is None:
-            budget = min(MAX_DEFAULT_BUDGET, max(LARGE_BUDGET, int(LARGE_BUDGET * (LARGE_SAMPLE / sample_size) ** 0.5)))
+            budget = min(FEWEST_CALLS + NUMBERS_SEEN // sample_size, MAX_DEFAULT_BUDGET)
         steps = max(REFERENCE_STEPS, 3 * counts[-1])
         batches = max(2, (budget // batch_size - 1) // (steps + ROUNDS * counts[-1]))
         checked = math.ceil(batches * HELD_OUT_SHARE)
@@ -66,7 +66,7 @@ class _Tuner:
             self.truth = self._results(costs.steps, self._teacher)
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
         side = 0 if self.layout.kind == "flat" else max(tile_size(self.layout))
-        resizable, mean, mean_tiles = "height" in driver.takes or bool(driver.conditions), None, None
+        resizable, mean, mean_tiles = "height" in driver.conditions.takes or bool(driver.conditions.count), None, None
         # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
         if side and not resizable:
             average = torch.stack([average for *_, average in kept]).mean(0)
@@ -108,10 +108,10 @@ class _Tuner:
         """The level of a whole run's first call, then the level at which img2img enters each later step."""
         count, (plan, noise_scale) = request.count, self._teacher(request)
         first, blind = max(plan.levels[0].log_snr, stored.PURE_NOISE), NEARLY_BLIND + self.spec.span(request.mu).shift
-        if "height" not in self.driver.takes and first < blind - 1 and noise_scale == 1:
+        if "height" not in self.driver.conditions.takes and first < blind - 1 and noise_scale == 1:
             # The first call gets the raw noise but is told of less, and then shows far more of the image.
             first = max(first, blind - max(0, count - 5) ** 0.5 / 2)
-        steps = range(1, count) if self.driver.conditions and count <= MAX_ENTERED_STEPS else ()
+        steps = range(1, count) if self.driver.conditions.count and count <= MAX_ENTERED_STEPS else ()
         return [first, *(plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps)]
 
     def sampler(self, count: int) -> tuple[stored.Sampler, dict[str, float]]:
@@ -154,8 +154,8 @@ def tune(
     Args:
         pipe: Any supported pipeline that starts from pure noise.
         num_inference_steps: One or more step counts, each up to 32. They share one set of reference trajectories.
-        budget: About how many model calls to spend, counted per image. The default follows the sample's size, from 750
-            at Flux's 1,024 px to 12,000. Each further step count adds up to half as many again.
+        budget: About how many model calls to spend, counted per image. The default follows the sample's size, from 740
+            at Flux's 1,024 px to 24,000. Each further step count adds up to half as many again.
         batch_size: Images for each pipeline call. By default 16, or 2 for a pipeline with an autoencoder.
         **call_arguments: What you will call the pipeline with: a list as `prompt` or `class_labels`, `guidance_scale`,
             `height`, `width` and so on.
@@ -170,11 +170,10 @@ def tune(
     if budget is not None:
         check_count("budget", budget)
     check_count("seed", seed, least=0)
-    if batch_size is None:
-        batch_size = 2 if pipe.components.keys() & AUTOENCODERS else 16
+    batch_size = default_batch_size(pipe) if batch_size is None else batch_size
     check_count("batch_size", batch_size)
     untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver=None, grid=None)
-    driver = Driver(pipe, untuned, batch_size, seed, call_arguments)
+    driver = Driver(pipe, untuned, Conditions(pipe, call_arguments, "tune"), batch_size, seed)
     # Only a run shows the sample's size.
     with driver.without_caches():
         first = driver.run(0, 1, untuned.plan)
@@ -182,7 +181,7 @@ def tune(
     if progress:
         tqdm.write(
             f"Tuning will take {costs.calls:,} model calls, as many as {costs.calls // 25:,} images of 25 steps, "
-            "and a minute or two of fitting for each step count."
+            "and up to a few minutes of fitting for each step count."
         )
     with tqdm(total=costs.calls // process_count(), desc="Tuning", unit="call", disable=not progress) as bar:
         driver.on_calls = bar.update

@@ -24,6 +24,6 @@ def visible_error(error: Tensor, floor: float) -> Tensor:
     Halving a faint error in a flat area, where it shows, then gains as much as halving a large one in a busy area.
     Squared errors below `floor` hardly count.
     """
-    whole = (mean_square(error) + floor).log().mean()
+    whole = 2 * (mean_square(error) + floor).sqrt().mean().log()
     local = blurred(torch.stack([error, error - blurred(error)], dim=1).square().mean(2))
     return whole.lerp((local + floor).log().mean(), LOCAL_SHARE)

@@ -13,18 +13,18 @@ from diffusers_schedules.tuning.spectrum import BANDS, RINGS, Spectrum
 from diffusers_schedules.tuning.surrogate import TINY, Surrogate
 
 # Real runs of the sampler. Each corrects the surrogate where the last descent has taken the sampler.
-ROUNDS = 3
+ROUNDS = 4
 # Gains are fitted at this many rings and interpolated between, which also serves rings that the tiles lack.
 KNOTS = 5
 RIDGE = 1e-6
 LEAST_SQUARES_NUMBERS = 2**18
 # Refiners grow with the steps and channels, and so does the config.
-REFINER_DEPTH, MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 2, 12, 64
+MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
 # Scales are stored as float16.
 SCALE_RANGE = (1e-4, 1e4)
 BATCH_PIXELS, SMALLEST_BATCH = 4096, 4
 # Each round sees every tile about this often.
-EPOCHS, MAX_UPDATES, TAIL_UPDATES = 12, 200, 40
+EPOCHS, MAX_UPDATES, TAIL_UPDATES = 12, 300, 40
 GAIN_RATE, LEVEL_RATE, REFINER_RATE, WEIGHT_DECAY = 0.02, 0.02, 0.01, 0.1
 MAX_GRADIENT = 1.0
 # In log-SNR.
@@ -85,9 +85,9 @@ class Learner:
         self.moves = [torch.zeros(directions.shape[2], requires_grad=True) for directions in self.directions]
         self.refiners = None
         if refine:
-            drawn = [initial_weights(len(sizes) // VIEWS, REFINER_DEPTH, self.generator) for _ in range(calls)]
+            drawn = [initial_weights(len(sizes) // VIEWS, self.generator) for _ in range(calls)]
             stored_scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
-            self.refiners = Refiners(REFINER_DEPTH, torch.stack(drawn).requires_grad_(), stored_scales)
+            self.refiners = Refiners(torch.stack(drawn).requires_grad_(), stored_scales)
 
     def fit(self) -> Fit:
         moved = [directions @ move for directions, move in zip(self.directions, self.moves)]
@@ -95,11 +95,11 @@ class Learner:
         return Fit(torch.cat([self.first, self.levels]), gains, self.refiners)
 
     @torch.enable_grad()
-    def descend(self, surrogate: Surrogate, most_updates: int, pace: float) -> None:
+    def descend(self, surrogate: Surrogate, most_updates: int, pace: float, moving: bool = True) -> None:
         results = surrogate.reference.results
         batch = max(SMALLEST_BATCH, BATCH_PIXELS // results[0, 0].numel())
         updates = min(most_updates, EPOCHS * -(-len(results) // batch))
-        groups = [{"params": self.moves, "lr": GAIN_RATE}, {"params": [self.levels], "lr": LEVEL_RATE}]
+        groups = [{"params": self.moves, "lr": GAIN_RATE}, {"params": [self.levels], "lr": LEVEL_RATE * moving}]
         if self.refiners:
             groups.append({"params": [self.refiners.weights], "lr": REFINER_RATE, "weight_decay": WEIGHT_DECAY})
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, foreach=True)
@@ -140,7 +140,8 @@ def fit_sampler(
         surrogate = surrogate.after_run(fit, run(fit))
         if not done:
             learner = Learner(surrogate, log_snr, cleanest, refine)
-        learner.descend(surrogate, MAX_UPDATES, pace=1 - 0.6 * done / ROUNDS)
+        # The last round keeps its levels, so that what it measured there stays true.
+        learner.descend(surrogate, MAX_UPDATES, pace=1 - 0.6 * done / ROUNDS, moving=done + 1 < ROUNDS)
         fit = learner.fit()
     fits = [fit]
     for grid in grids:

@@ -66,9 +66,9 @@ def _agreements(views: list[Tensor]) -> Tensor:
     return torch.cat([described(blurred(products)), _enlarged(described(_pooled(products)), products.shape[2:])], dim=1)
 
 
-def layer_shapes(channels: int, depth: int) -> list[tuple[int, ...]]:
+def layer_shapes(channels: int) -> list[tuple[int, ...]]:
     """Each convolution's kernel. Its bias follows it in the weights."""
-    gated = [(2 * WIDTH, WIDTH, side, side) for _ in range(depth) for side in (3, 1)]
+    gated = [(2 * WIDTH, WIDTH, side, side) for _ in DILATIONS for side in (3, 1)]
     return [(WIDTH, VIEWS * channels + AGREEMENTS, 1, 1), *gated, (channels + len(COMPARED), WIDTH, 1, 1)]
 
 
@@ -76,9 +76,9 @@ def part_sizes(shapes: list[tuple[int, ...]]) -> list[int]:
     return [size for shape in shapes for size in (math.prod(shape), shape[0])]
 
 
-def initial_weights(channels: int, depth: int, generator: torch.Generator) -> Tensor:
+def initial_weights(channels: int, generator: torch.Generator) -> Tensor:
     """Every kernel starts as its centre and the output at zero; from random kernels the network memorises sooner."""
-    parts, shapes = [], layer_shapes(channels, depth)
+    parts, shapes = [], layer_shapes(channels)
     for gain, (outputs, inputs, side, _) in zip((*[1.7] * (len(shapes) - 1), 0), shapes):
         drawn = gain * (2 * torch.rand(outputs, inputs + 1, generator=generator) - 1) / inputs**0.5
         parts += [functional.pad(drawn[:, 1:, None, None], [side // 2] * 4).flatten(), drawn[:, 0]]
@@ -88,13 +88,12 @@ def initial_weights(channels: int, depth: int, generator: torch.Generator) -> Te
 class Refiners(NamedTuple):
     """For each step, a row of `weights` and one of `scales`: each input channel's usual size, then the output's."""
 
-    depth: int
     weights: Tensor
     scales: Tensor
 
     def __call__(self, index: int, views: Views) -> Tensor:
         channels, size = views.denoised.shape[1], views.denoised.shape[2:]
-        shapes, scales = layer_shapes(channels, self.depth), self.scales[index]
+        shapes, scales = layer_shapes(channels), self.scales[index]
         parts = self.weights[index].split(part_sizes(shapes))
         first, *middle, last = zip((kernel.view(shape) for kernel, shape in zip(parts[::2], shapes)), parts[1::2])
         scaled = [view / scale for view, scale in zip(views, scales[:-1].view(VIEWS, channels, 1, 1))]

@@ -52,9 +52,7 @@ class Fit:
     def to(self, device: torch.device) -> "Fit":
         if self.gains.device == device:
             return self
-        refiners = self.refiners
-        if refiners:
-            refiners = Refiners(refiners.depth, to_device(refiners.weights, device), to_device(refiners.scales, device))
+        refiners = self.refiners and Refiners(*(to_device(values, device) for values in self.refiners))
         return replace(self, gains=to_device(self.gains, device), refiners=refiners)
 
     def correction(self, index: int, spectrum: Spectrum, memory: Memory, noise: Tensor) -> tuple[Memory, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.tuning.layout import Layout
-from diffusers_schedules.tuning.refiner import DILATIONS, VIEWS, Refiners, layer_shapes, part_sizes
+from diffusers_schedules.tuning.refiner import VIEWS, Refiners, layer_shapes, part_sizes
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit, Scope
 from diffusers_schedules.tuning.spectrum import BANDS, MEAN_CHANNELS, MEAN_FREQUENCIES
 
@@ -26,7 +26,6 @@ Report = dict[int, dict[str, float]]
 class StoredFit(TypedDict):
     log_snr: list[float]
     gains: str
-    depth: int
     refiners: str
 
 
@@ -82,7 +81,6 @@ def write_fit(fit: Fit) -> StoredFit:
     return {
         "log_snr": fit.log_snr.clamp(min=PURE_NOISE).tolist(),
         "gains": encode(fit.gains[_known_terms(len(fit.gains))]),
-        "depth": refiners.depth if refiners else 0,
         "refiners": encode(torch.cat([refiners.weights, refiners.scales], dim=1), "<f2") if refiners else "",
     }
 
@@ -128,14 +126,13 @@ def _read_fit(entry: StoredFit, calls: int, channels: int) -> Fit:
         raise ValueError(f"a fit does not have {calls} rising levels")
     gains, known = torch.zeros(calls, FIXED_TERMS + calls, BANDS), _known_terms(calls)
     gains[known] = decode(entry["gains"]).view(int(known.sum()), BANDS)
-    check_count("depth", depth := entry["depth"], 0, len(DILATIONS))
-    if not depth:
+    if not entry["refiners"]:
         return Fit(log_snr, gains)
-    sizes = [sum(part_sizes(layer_shapes(channels, depth))), VIEWS * channels + 1]
+    sizes = [sum(part_sizes(layer_shapes(channels))), VIEWS * channels + 1]
     weights, scales = decode(entry["refiners"], "<f2").view(calls, -1).split(sizes, dim=1)
     if not (scales > 0).all():
         raise ValueError("a refiner has a scale that is not positive")
-    return Fit(log_snr, gains, Refiners(depth, weights, scales))
+    return Fit(log_snr, gains, Refiners(weights, scales))
 
 
 @refusing_damage()

@@ -29,8 +29,8 @@ def states(pipe, arguments, *runs):
 def random_tuned(shape, calls, latent_size=None, **options):
     """A scheduler in which every gain and weight has an effect."""
     channels = Layout.of(shape, latent_size).size[0]
-    weights = 0.05 * torch.randn(calls, sum(part_sizes(layer_shapes(channels, 2))))
-    refiners = Refiners(2, weights, 0.5 + torch.rand(calls, VIEWS * channels + 1))
+    weights = 0.05 * torch.randn(calls, sum(part_sizes(layer_shapes(channels))))
+    refiners = Refiners(weights, 0.5 + torch.rand(calls, VIEWS * channels + 1))
     fit = Fit(torch.linspace(-9, 3, calls).double(), 0.02 * torch.randn(calls, FIXED_TERMS + calls, BANDS), refiners)
     tuning = stored.Tuning(
         Scope(shape, latent_size, 8, None, True, True, False), {calls: stored.Sampler([], [fit])}, {}

@@ -255,7 +255,7 @@ def test_videos_get_bands_and_refiners_through_every_denoiser(build):
         model.register_forward_hook(answer, with_kwargs=True)
     tuned = ds.tune(pipe, 3, **SMALL | {"budget": 110, "batch_size": 2}, **arguments)
     assert used == models and tuned.report[3]["after"] < 0.6 * tuned.report[3]["before"]
-    assert tuned.config.tuned["side"] in (6, 8) and tuned.config.tuned["samplers"]["3"]["fits"][0]["depth"]
+    assert tuned.config.tuned["side"] in (6, 8) and tuned.config.tuned["samplers"]["3"]["fits"][0]["refiners"]
 
 
 def test_two_processes_share_the_runs_and_get_the_same_scheduler():

@@ -2,14 +2,19 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
+python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
+python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
+python benchmarks/guided.py cached flux-fashion   # tuning beside a cache hook
 python benchmarks/guided.py report
 """
 
 import argparse
+import inspect
 import json
 import time
 from statistics import geometric_mean
 
+import diffusers
 import guided_models
 import torch
 from common import CACHE, PICTURES, RESULTS, print_table, write_result
@@ -18,12 +23,14 @@ from photographs import QuickFeatures
 import diffusers_schedules as ds
 from diffusers_schedules.evaluation.comparison import Comparison
 from diffusers_schedules.evaluation.evaluate import to_images
+from diffusers_schedules.tuning.errors import rmse
 
 GUIDANCES = {"sd": (1.0, 3.5, 7.5), "flux": (1.0, 4.0, 7.5)}
 CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (5, 8), (12, 16)
 # Neither tuning nor the choice of constants uses these seeds.
 SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 30_000, "progress": False}
-TUNING_PROMPTS = 16
+QUICKER = {"num_images": 30, "reference_steps": 48}
+TUNING_PROMPTS, CACHE_THRESHOLD = 16, 0.2
 
 
 def rows_of(comparison, features, **labels):
@@ -48,16 +55,84 @@ def untuned(model, features):
     write_result(RESULTS / f"untuned-{model.name}.json", {"rows": rows})
 
 
+def timed_tuning(model, calls, guidance=None):
+    """Tuning's defaults, but for the batch size, which only sets the speed."""
+    start = time.process_time()
+    scheduler = ds.tune(model.pipe, calls, batch_size=16, **model.arguments(TUNING_PROMPTS, guidance))
+    return scheduler, time.process_time() - start
+
+
 def tuned(model, features):
-    start = time.perf_counter()
-    scheduler = ds.tune(model.pipe, TUNED_CALLS, **model.arguments(TUNING_PROMPTS))
-    seconds = time.perf_counter() - start
+    scheduler, seconds = timed_tuning(model, TUNED_CALLS)
+    scheduler.save_pretrained(CACHE / f"tuned-{model.name}")
     arguments = model.arguments(guided_models.CLASSES)
     comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
     write_result(RESULTS / f"tuned-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
     stock = torch.load(CACHE / f"stock-{model.name}.pt", weights_only=False)
     shown = [*stock, comparison.best(5, "default"), *(comparison.best(calls, "tuned") for calls in TUNED_CALLS)]
     Comparison(comparison.converged, [*filter(None, shown)]).picture().save(PICTURES / f"guided-{model.name}.jpg")
+
+
+def errors_at_8(pipe, scheduler, use, **arguments):
+    comparison = ds.compare(pipe, 8, tuned=scheduler, stock=False, **SETTINGS | QUICKER, **arguments)
+    return {"use": use, **{kind: comparison.best(8, kind).rmse for kind in ("default", "tuned")}}
+
+
+def elsewhere(model, _):
+    """The fit that `tuned` saved, at another width and in img2img."""
+    scheduler, count = ds.TunedScheduler.from_pretrained(CACHE / f"tuned-{model.name}"), QUICKER["num_images"]
+    rows = [
+        errors_at_8(model.pipe, scheduler, "1.5 times the width", **model.arguments(count, width=guided_models.WIDE))
+    ]
+    pipe, arguments = model.image_to_image(), model.arguments(count)
+    images = model.pipe(**arguments, num_inference_steps=12, generator=torch.Generator().manual_seed(0)).images
+    if "height" not in inspect.signature(pipe.__call__).parameters:
+        del arguments["height"], arguments["width"]
+    for strength in (0.75, 0.5):
+        rows.append(errors_at_8(pipe, scheduler, f"img2img {strength}", image=images, strength=strength, **arguments))
+    write_result(RESULTS / f"elsewhere-{model.name}.json", {"rows": rows})
+
+
+def ranged(model, _):
+    """One fit for guidance 3 to 9."""
+    scheduler, _ = timed_tuning(model, 8, [3.0, 5.0, 7.0, 9.0])
+    rows = [
+        errors_at_8(model.pipe, scheduler, f"guidance {scale:g}", **model.arguments(guided_models.CLASSES, scale))
+        for scale in (3.0, 6.0, 9.0)
+    ]
+    write_result(RESULTS / f"ranged-{model.name}.json", {"rows": rows})
+
+
+def cached(model, _):
+    """With diffusers' first-block cache, which skips most of the network in some calls. For the Flux-style models."""
+    pipe, blocks, rows = model.pipe, [], []
+    arguments = model.arguments(guided_models.CLASSES)
+    converged = ds.compare(pipe, 8, stock=False, **SETTINGS | QUICKER, **arguments).converged
+    default = ds.LogSNRScheduler.from_config(pipe.scheduler.config)
+    without = ds.TunedScheduler.from_pretrained(CACHE / f"tuned-{model.name}")
+    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(CACHE_THRESHOLD))
+    within = ds.tune(pipe, 12, budget=6000, batch_size=16, **model.arguments(TUNING_PROMPTS))
+    pipe.transformer.single_transformer_blocks[-1].attn.register_forward_hook(lambda *_: blocks.append(1))
+    for name, pipe.scheduler, steps in (
+        ("default", default, 12),
+        ("default", default, 24),
+        ("tuned without", without, 8),
+        ("tuned", within, 12),
+    ):
+        blocks.clear()
+        generators = [torch.Generator().manual_seed(SETTINGS["seed"] + index) for index in range(len(converged))]
+        images = pipe(
+            **model.arguments(len(converged)), num_inference_steps=steps, generator=generators, output_type="pt"
+        )
+        rows.append(
+            {
+                "sampler": name,
+                "steps": steps,
+                "whole calls": len(blocks) / 2,
+                "rmse": rmse(2 * images[0] - 1, converged),
+            }
+        )
+    write_result(RESULTS / f"cached-{model.name}.json", {"rows": rows})
 
 
 def best(rows, steps, *kinds, **labels):
@@ -94,13 +169,18 @@ def report():
         )
     columns = [*(f"tuned, {calls}" for calls in TUNED_CALLS), *(f"stock, {calls}" for calls in (10, *RIVAL_CALLS))]
     print_table(["model", "guidance", *columns], tuned_table)
+    for stage in ("elsewhere", "ranged", "cached"):
+        if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:
+            print_table(list(rows[0]), [row.values() for row in rows])
 
+
+STAGES = {stage.__name__: stage for stage in (untuned, tuned, elsewhere, ranged, cached)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stage", choices=("untuned", "tuned", "report"))
+    parser.add_argument("stage", choices=(*STAGES, "report"))
     parser.add_argument("names", nargs="*", default=guided_models.NAMES)
     args = parser.parse_args()
     for name in args.names if args.stage != "report" else ():
-        {"untuned": untuned, "tuned": tuned}[args.stage](guided_models.load(name), QuickFeatures())
+        STAGES[args.stage](guided_models.load(name), QuickFeatures())
     report()

@@ -38,6 +38,7 @@ REFUSED = {
 }
 AUTOENCODERS = ("vae", "vqvae", "movq")
 ENTRY_POINTS, MAX_DEPTH = ("__call__", "invert", "generate_mask"), 8
+GUIDANCES = ("true_cfg_scale", "guidance_scale")
 PIXELS_PER_LATENT = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
 
 
@@ -48,6 +49,7 @@ class Caller:
     With `on_source_levels`, a step's number stands for the source's level at that step. With `unscaled`, it takes the
     sample to be x₀ + σ·ε.
     `latent_size` is the channels, height and width of one frame's latent, which packed tokens do not show.
+    `guidance` is the scale that steers the run, at least 1.
     """
 
     is_pipeline: bool = False
@@ -59,6 +61,7 @@ class Caller:
     unscaled: bool = False
     whole_timesteps: bool = False
     latent_size: tuple[int, int, int] | None = None
+    guidance: float = 1.0
 
 
 def looks_timesteps_up(model: object) -> bool:
@@ -103,8 +106,16 @@ def _describe(pipe: ConfigMixin, arguments: Mapping[str, object]) -> Caller:
         latent=any(name in parts for name in AUTOENCODERS),
         unscaled=bool(names & UNSCALED),
         whole_timesteps=bool(names & WHOLE_TIMESTEPS) or looks_timesteps_up(parts.get("unet")),
+        guidance=_guidance(parts, arguments),
         latent_size=_latent_size(parts, arguments.get("height"), arguments.get("width")),
     )
+
+
+def _guidance(parts: Mapping[str, object], arguments: Mapping[str, object]) -> float:
+    """Beside `true_cfg_scale`, `guidance_scale` is only an input of the network, and some networks have none."""
+    embeds = getattr(parts.get("transformer"), "config", {}).get("guidance_embeds", True)
+    scales = map(arguments.get, GUIDANCES if embeds or GUIDANCES[0] not in arguments else GUIDANCES[:1])
+    return next((scale for scale in scales if isinstance(scale, int | float) and scale > 1), 1.0)
 
 
 def _latent_size(parts: dict[str, object], height: object, width: object) -> tuple[int, int, int] | None:

@@ -15,6 +15,7 @@ from accelerate.utils import gather_object, parse_flag_from_env
 from diffusers import DiffusionPipeline
 from torch import Tensor
 
+from diffusers_schedules.interop.callers import GUIDANCES
 from diffusers_schedules.interop.conditions import Conditions, wearing
 from diffusers_schedules.interop.planning import Planned
 from diffusers_schedules.interop.request import Request
@@ -95,7 +96,7 @@ def _replaying(encode: Callable[..., object], answers: list[object]) -> Callable
 
 
 class Driver:
-    """Runs numbered batches, each with its own noise and prompts. Held-out batches have negative numbers."""
+    """Runs numbered batches, each with its own noise, prompts and guidance. Held-out ones have negative numbers."""
 
     def __init__(
         self, pipe: DiffusionPipeline, scheduler: LogSNRScheduler, conditions: Conditions, batch_size: int, seed: int
@@ -120,8 +121,12 @@ class Driver:
         generator = torch.Generator().manual_seed(int(entropy.generate_state(1)[0]))
         if hasattr(self.pipe, "encode_prompt"):
             attributes["encode_prompt"] = _replaying(self.pipe.encode_prompt, self.encoded.setdefault(chosen, []))
+        arguments = self.conditions.of(chosen)
+        for name in GUIDANCES:
+            if isinstance(scales := arguments.get(name), list | tuple) and scales:
+                arguments[name] = scales[batch % len(scales)]
         with wearing(self.pipe, **attributes), suppress(_Finished):
-            self.pipe(**self.conditions.of(chosen), num_inference_steps=steps, generator=generator)
+            self.pipe(**arguments, num_inference_steps=steps, generator=generator)
             raise ValueError(f"{type(self.pipe).__name__} did not run all its steps, so it cannot be tuned.")
         return recorder.record
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
+from diffusers_schedules.interop.callers import Caller
 from diffusers_schedules.interop.conditions import Conditions, default_batch_size
 from diffusers_schedules.interop.driver import Driver, Planner, Record, process_count
 from diffusers_schedules.interop.planning import Planned, plan_run
@@ -26,7 +27,7 @@ from diffusers_schedules.tuning.spectrum import Spectrum
 
 # The default budget: enough calls for a dozen trajectories, and as many more as a small sample needs to teach as much.
 FEWEST_CALLS, NUMBERS_SEEN, MAX_DEFAULT_BUDGET = 650, 24_000_000, 24_000
-REFERENCE_STEPS = 24
+FEWEST_REFERENCE_STEPS, MOST_REFERENCE_STEPS = 24, 64
 HELD_OUT_SHARE = 1 / 8
 MAX_REFERENCE_BYTES = 2**29
 MAX_ENTERED_STEPS = 16
@@ -46,15 +47,24 @@ class Costs(NamedTuple):
     def within(budget: int | None, counts: list[int], batch_size: int, sample_size: int) -> "Costs":
         if budget is None:
             budget = min(FEWEST_CALLS + NUMBERS_SEEN // sample_size, MAX_DEFAULT_BUDGET)
-        steps = max(REFERENCE_STEPS, 3 * counts[-1])
+        steps = min(max(FEWEST_REFERENCE_STEPS, 3 * counts[-1]), MOST_REFERENCE_STEPS)
         batches = max(2, (budget // batch_size - 1) // (steps + ROUNDS * counts[-1]))
         checked = math.ceil(batches * HELD_OUT_SHARE)
         calls = 1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked)
         return Costs(steps, range(batches - checked), range(-checked, 0), calls * batch_size)
 
 
+class _Trajectories(NamedTuple):
+    """What is kept of a batch's reference run."""
+
+    samples: Tensor
+    denoised: Tensor
+    average: Tensor
+    guidance: float
+
+
 class _Tuner:
-    """The references of one pipeline, and the fits to them."""
+    """The references of one pipeline, and the fits to them. `first` is any run of it."""
 
     def __init__(self, driver: Driver, first: Record, costs: Costs) -> None:
         self.driver, self.costs, self.spec = driver, costs, driver.scheduler.spec
@@ -62,22 +72,28 @@ class _Tuner:
         # Two float32 tensors are kept at each level.
         self.tile_numbers = MAX_REFERENCE_BYTES // (8 * costs.steps * len(costs.fitting))
         with driver.without_caches():
-            kept = driver.runs(costs.fitting, costs.steps, self._teacher, self._trajectory)
+            kept = driver.runs(costs.fitting, costs.steps, self._teacher, self._trajectories)
             self.truth = self._results(costs.steps, self._teacher)
+        self.scope, means = self._scope(first.request.caller, kept), None
+        if self.scope.mean is not None:
+            pictures = self.layout.pictures(first.samples[0])
+            mean = Spectrum.of(pictures, self.scope.side).from_coarse(self.scope.mean).expand_as(pictures)
+            means = torch.cat([self._tiles(batch, [self.layout.samples(mean)])[0] for batch in costs.fitting])
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
-        side = 0 if self.layout.kind == "flat" else max(tile_size(self.layout))
-        resizable, mean, mean_tiles = "height" in driver.conditions.takes or bool(driver.conditions.count), None, None
+        samples, denoised = torch.cat([k.samples for k in kept], dim=1), torch.cat([k.denoised for k in kept], dim=1)
+        self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means)
+
+    def _scope(self, caller: Caller, kept: list[_Trajectories]) -> Scope:
+        side, mean = 0 if self.layout.kind == "flat" else max(tile_size(self.layout)), None
+        resizable = "height" in self.driver.conditions.takes or self.driver.conditions.count > 0
         # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
         if side and not resizable:
-            average = torch.stack([average for *_, average in kept]).mean(0)
-            spectrum = Spectrum.of(average, side)
-            mean = spectrum.coarse(spectrum.forward(average))
-            means = self.layout.samples(spectrum.from_coarse(mean).expand_as(self.layout.pictures(first.samples[0])))
-            mean_tiles = torch.cat([self._tiles(batch, [means])[0] for batch in costs.fitting])
-        samples, denoised = (torch.cat([parts[place] for parts in kept], dim=1) for place in (0, 1))
-        self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, mean_tiles)
-        caller = first.request.caller
-        self.scope = Scope(self.layout.shape, caller.latent_size, side, mean, resizable, True, caller.on_source_levels)
+            spectrum = Spectrum.of(kept[0].average, side)
+            mean = spectrum.coarse(spectrum.forward(torch.stack([batch.average for batch in kept]).mean(0)))
+        guidance = tuple(sorted({batch.guidance for batch in kept}))
+        return Scope(
+            self.layout.shape, caller.latent_size, side, mean, resizable, True, caller.on_source_levels, guidance
+        )
 
     def _teacher(self, request: Request) -> Planned:
         own = replace(request, num_inference_steps=request.count, sigmas=None)
@@ -86,11 +102,11 @@ class _Tuner:
     def _tiles(self, batch: int, samples: list[Tensor]) -> Tensor:
         return torch.stack([tiles(self.layout, part, self.tile_numbers, batch) for part in samples])
 
-    def _trajectory(self, batch: int, record: Record) -> tuple[Tensor, Tensor, Tensor]:
+    def _trajectories(self, batch: int, record: Record) -> _Trajectories:
         if not (result := record.samples[-1]).isfinite().all():
             raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
-        denoised = self._tiles(batch, [*record.denoised, result])
-        return self._tiles(batch, record.samples), denoised, self.layout.pictures(result).mean(0)
+        samples, denoised = self._tiles(batch, record.samples), self._tiles(batch, [*record.denoised, result])
+        return _Trajectories(samples, denoised, self.layout.pictures(result).mean(0), record.request.caller.guidance)
 
     def _results(self, count: int, planner: Planner) -> Tensor:
         return torch.cat(self.driver.runs(self.costs.held_out, count, planner, lambda _, record: record.samples[-1]))
@@ -158,7 +174,7 @@ def tune(
             at Flux's 1,024 px to 24,000. Each further step count adds up to half as many again.
         batch_size: Images for each pipeline call. By default 16, or 2 for a pipeline with an autoencoder.
         **call_arguments: What you will call the pipeline with: a list as `prompt` or `class_labels`, `guidance_scale`,
-            `height`, `width` and so on.
+            `height`, `width` and so on. A list as `guidance_scale` or `true_cfg_scale` gives one fit for that range.
 
     Returns:
         A scheduler whose `report` holds the error before and after, on held-out noise. A step count at which tuning

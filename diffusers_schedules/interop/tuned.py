@@ -76,6 +76,8 @@ class TunedScheduler(LogSNRScheduler):
             self._tell("cannot take `eta`, `denoising_start` or `denoising_end`")
         elif request.caller.on_source_levels and not tuning.scope.switches:
             self._tell("was fitted without anything that switches at a step, such as `control_guidance_end`")
+        elif request.caller.is_pipeline and not tuning.scope.suits_guidance(request.caller.guidance):
+            self._tell(f"was fitted at guidance {list(tuning.scope.guidance)}, too far from this call's")
         elif request.first_step >= len(sampler.fits):
             self._tell("has no fit for img2img")
         else:

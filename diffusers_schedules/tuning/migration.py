@@ -57,6 +57,7 @@ def migrated(old: dict[str, Any]) -> stored.Stored:
         "resizable": False,
         "obedient": False,
         "switches": True,
+        "guidance": [],
         "samplers": samplers,
         "report": old.get("report", {}),
     }

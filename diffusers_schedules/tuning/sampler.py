@@ -14,7 +14,8 @@ from diffusers_schedules.tuning.spectrum import Spectrum
 
 # The mean image, the first sample and the first step's refinement. Each call's x̂₀ follows them.
 FIXED_TERMS = 3
-MAX_AREA_RATIO = 4
+# How far from the tuned area and guidance scales a fit still runs.
+MAX_AREA_RATIO, WEAKER, STRONGER = 4, 2.5, 1.3
 
 
 class Memory(NamedTuple):
@@ -72,7 +73,7 @@ class Scope:
 
     `side` sets the spectrum's rings, `mean` is the mean image's coarse spectrum, and `obedient` fits keep to the
     config's clip range and whole timesteps. Unless they are `resizable`, they are for `shape` alone. `switches` says
-    that they were fitted to runs in which something switches at a step's number.
+    that they were fitted to runs in which something switches at a step's number, and `guidance` at which scales.
     """
 
     shape: tuple[int, ...]
@@ -82,6 +83,11 @@ class Scope:
     resizable: bool
     obedient: bool
     switches: bool
+    guidance: tuple[float, ...]
+
+    def suits_guidance(self, scale: float) -> bool:
+        """Stronger guidance soon overshoots what a fit has learnt to undo. Weaker guidance is harmless for longer."""
+        return not self.guidance or min(self.guidance) / WEAKER <= scale <= max(self.guidance) * STRONGER
 
     def layout(self, shape: tuple[int, ...], latent_size: Size | None) -> Layout:
         return Layout.of(shape, latent_size or (self.latent_size if shape == self.shape else None))

@@ -42,6 +42,7 @@ class Stored(TypedDict):
     resizable: bool
     obedient: bool
     switches: bool
+    guidance: list[float]
     samplers: dict[str, StoredSampler]
     report: dict[str, dict[str, float]]
 
@@ -95,6 +96,7 @@ def write(tuning: Tuning) -> Stored:
         "resizable": scope.resizable,
         "obedient": scope.obedient,
         "switches": scope.switches,
+        "guidance": list(scope.guidance),
         "samplers": {
             str(calls): {"sigmas": sigmas, "fits": [write_fit(fit) for fit in fits]}
             for calls, (sigmas, fits) in tuning.samplers.items()
@@ -154,4 +156,5 @@ def read(stored: Stored) -> Tuning:
         samplers[calls] = Sampler([float(sigma) for sigma in sampler["sigmas"]], fits)
     report = {int(key): {k: float(errors[k]) for k in ("before", "after")} for key, errors in stored["report"].items()}
     flags = bool(stored["resizable"]) and mean is None, bool(stored["obedient"]), bool(stored["switches"])
-    return Tuning(Scope(shape, latent_size, stored["side"], mean, *flags), samplers, report)
+    scope = Scope(shape, latent_size, stored["side"], mean, *flags, tuple(map(float, stored["guidance"])))
+    return Tuning(scope, samplers, report)

@@ -33,6 +33,6 @@ def random_tuned(shape, calls, latent_size=None, **options):
     refiners = Refiners(weights, 0.5 + torch.rand(calls, VIEWS * channels + 1))
     fit = Fit(torch.linspace(-9, 3, calls).double(), 0.02 * torch.randn(calls, FIXED_TERMS + calls, BANDS), refiners)
     tuning = stored.Tuning(
-        Scope(shape, latent_size, 8, None, True, True, False), {calls: stored.Sampler([], [fit])}, {}
+        Scope(shape, latent_size, 8, None, True, True, False, ()), {calls: stored.Sampler([], [fit])}, {}
     )
     return ds.TunedScheduler(tuned=stored.write(tuning), **options)

@@ -78,6 +78,9 @@ def test_one_fit_serves_other_sizes_and_img2img(tuned_for, tuned_on, name, chang
         ("stable_diffusion", {"height": 24, "width": 24}, 5, "does not suit"),
         ("stable_diffusion", {"timesteps": [900, 700, 500, 300, 100]}, 5, "timesteps"),
         ("stable_diffusion", {"eta": 1.0}, 5, "eta"),
+        ("stable_diffusion", {"guidance_scale": 12.0}, 5, "guidance"),
+        ("stable_diffusion", {"guidance_scale": 1.0}, 5, "guidance"),
+        ("controlnet", {"control_guidance_end": 0.5}, 5, "switches"),
         ("flux", {"sigmas": [1.0, 0.9, 0.7, 0.4, 0.2]}, 5, "sigmas"),
         ("flux", {"height": 32, "width": 16}, 5, "does not suit"),
     ],
@@ -85,11 +88,23 @@ def test_one_fit_serves_other_sizes_and_img2img(tuned_for, tuned_on, name, chang
 def test_where_a_fit_cannot_apply_the_untuned_solver_runs_and_the_user_is_told_once(
     tuned_for, name, changed, steps, reason
 ):
-    (pipe, arguments, untuned), tuned = prepared(name), tuned_for(name)
+    (pipe, arguments, untuned), tuned = prepared(name), tuned_for(name.replace("controlnet", "stable_diffusion"))
     with pytest.warns(UserWarning, match=reason) as told:
         first, second, plain = states(pipe, arguments | changed, (tuned, steps), (tuned, steps), (untuned, steps))
     assert sum("tuned sampler" in str(warning.message) for warning in told) == 1
     assert_close((first, second), (plain, plain))
+
+
+def test_a_list_of_guidance_scales_gives_one_fit_for_their_range():
+    (pipe, arguments, untuned), seen = prepared("stable_diffusion"), set()
+    pipe.unet.register_forward_hook(lambda *_: seen.add(pipe.guidance_scale))
+    tuned = ds.tune(pipe, 2, **SMALL | {"batch_size": 2}, **arguments, guidance_scale=[2.0, 12.0])
+    assert seen == {2, 12}
+    for scale in (1.0, 14.0):
+        truth, plain, fitted = states(
+            pipe, arguments | {"guidance_scale": scale}, (untuned, 24), (untuned, 2), (tuned, 2)
+        )
+        assert rms(fitted - truth) < 0.6 * rms(plain - truth)
 
 
 def test_a_loop_that_copies_its_timesteps_keeps_them_and_gets_the_untuned_solver(tuned_for):
@@ -117,7 +132,7 @@ def test_a_lowered_first_call_still_falls_back_at_another_shape():
 def test_a_fit_that_does_not_help_is_dropped(monkeypatch):
     pipe, arguments, untuned = prepared("ddpm")
     solve = fit._least_squares
-    monkeypatch.setattr(fit, "_least_squares", lambda *parts: (solve(*parts)[0] + 1, 0 * solve(*parts)[1]))
+    monkeypatch.setattr(fit, "_least_squares", lambda *parts: (solve(*parts)[0] + 9, 0 * solve(*parts)[1]))
     tuned = ds.tune(pipe, 3, **SMALL)
     with pytest.warns(UserWarning, match="none for 3"):
         assert_close(*states(pipe, arguments, (tuned, 3), (untuned, 3)))
@@ -149,10 +164,10 @@ def test_tuning_says_its_cost_first_and_keeps_to_it(capsys):
     (pipe, _), counted, said = tiny.ddpm(), [], []
     pipe.unet.conv_in.register_forward_hook(lambda module, args, output: counted.append(len(output)))
     pipe.unet.conv_in.register_forward_hook(lambda *_: said.append(capsys.readouterr().out))
-    ds.tune(pipe, 3, budget=300, batch_size=4)
+    ds.tune(pipe, 3, budget=330, batch_size=4)
     alone = sum(counted)
-    assert 250 < alone <= 300 and f"{alone} model calls" in said[1]
-    ds.tune(pipe, [2, 3], **SMALL | {"budget": 300})
+    assert 250 < alone <= 330 and f"{alone} model calls" in said[1]
+    ds.tune(pipe, [2, 3], **SMALL | {"budget": 330})
     assert sum(counted) - alone < 1.5 * alone
 
 

@@ -2,6 +2,7 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
+python benchmarks/guided.py picture [NAME ...]    # after those two
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
 python benchmarks/guided.py cached flux-fashion   # tuning beside a cache hook
@@ -68,9 +69,14 @@ def tuned(model, features):
     arguments = model.arguments(guided_models.CLASSES)
     comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
     write_result(RESULTS / f"tuned-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
-    stock = torch.load(CACHE / f"stock-{model.name}.pt", weights_only=False)
-    shown = [*stock, comparison.best(5, "default"), *(comparison.best(calls, "tuned") for calls in TUNED_CALLS)]
-    Comparison(comparison.converged, [*filter(None, shown)]).picture().save(PICTURES / f"guided-{model.name}.jpg")
+    torch.save(comparison, CACHE / f"tuned-{model.name}.pt")
+
+
+def picture(model, _):
+    """The images that `untuned` and `tuned` kept."""
+    stock, ours = (torch.load(CACHE / f"{kind}-{model.name}.pt", weights_only=False) for kind in ("stock", "tuned"))
+    shown = [*stock, ours.best(5, "default"), *(ours.best(calls, "tuned") for calls in TUNED_CALLS)]
+    Comparison(ours.converged, [*filter(None, shown)]).picture().save(PICTURES / f"guided-{model.name}.jpg")
 
 
 def errors_at_8(pipe, scheduler, use, **arguments):
@@ -158,7 +164,7 @@ def report():
             pairs = [[best(rows, calls, kind, guidance=guidance) for kind in ("stock", "default")] for calls in CALLS]
             table.append([name, f"{guidance:g}", *(cell(errors) for pair in pairs for errors in pair)])
             ratios += [[ours / stock for stock, ours in zip(*pair)] for pair in pairs]
-        if fitted := read("tuned", name):
+        if rows and (fitted := read("tuned", name)):
             stock = (best(rows, calls, "stock", guidance=usual) for calls in (10, *RIVAL_CALLS))
             ours = (best(fitted, calls, "tuned") for calls in TUNED_CALLS)
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
@@ -174,7 +180,7 @@ def report():
             print_table(list(rows[0]), [row.values() for row in rows])
 
 
-STAGES = {stage.__name__: stage for stage in (untuned, tuned, elsewhere, ranged, cached)}
+STAGES = {stage.__name__: stage for stage in (untuned, tuned, picture, elsewhere, ranged, cached)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

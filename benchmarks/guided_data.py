@@ -6,7 +6,9 @@ import fashion
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
+from photographs import NAMES as PHOTOGRAPHS
 from PIL import Image, ImageDraw, ImageFont
+from skimage import data
 from torch import nn
 from torch.nn import functional
 
@@ -51,6 +53,18 @@ def emoji(count=20_000):
         figure = figure.rotate(random.uniform(-15, 15), Image.Resampling.BILINEAR).resize((side, side))
         image.paste(figure, tuple(random.integers(SIDE - side + 1, size=2).tolist()), figure)
         images.append(np.asarray(image))
+    return torch.tensor(np.stack(images)).permute(0, 3, 1, 2), torch.tensor(labels)
+
+
+def photos(count=20_000):
+    """Crops of five photographs. A class is the left or right half of one of them."""
+    random, pictures = np.random.default_rng(0), [Image.fromarray(getattr(data, name)()) for name in PHOTOGRAPHS]
+    images, labels = [], random.integers(CLASSES, size=count)
+    for label in labels:
+        picture, side = pictures[label // 2], random.integers(64, 193)
+        left = label % 2 * picture.width // 2 + random.integers(picture.width // 2 - side)
+        top = random.integers(picture.height - side)
+        images.append(np.asarray(picture.resize((SIDE, SIDE), box=(left, top, left + side, top + side))))
     return torch.tensor(np.stack(images)).permute(0, 3, 1, 2), torch.tensor(labels)
 
 

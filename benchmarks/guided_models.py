@@ -3,7 +3,7 @@
     python benchmarks/guided_models.py [NAME ...]
 
 trains them, in about five minutes of one core each, and draws their samples into the cache. Constants are chosen on the
-Fashion-MNIST models alone; the emoji models are only ever reported on.
+Fashion-MNIST models and on `flux-photos`, which is trained only if named. The emoji models are only ever reported on.
 """
 
 import sys
@@ -14,13 +14,13 @@ import torch
 from common import CACHE, DEVICE
 from diffusers import FluxPipeline
 from diffusers.utils import make_image_grid
-from guided_data import CLASSES, SIDE, PatchAutoencoder, clothes, emoji
+from guided_data import CLASSES, SIDE, PatchAutoencoder, clothes, emoji, photos
 from torch.nn import functional
 from tqdm.auto import trange
 
 from diffusers_schedules.training.optimizer import MuonAdamW
 
-DATA = {"fashion": (clothes, 4), "emoji": (emoji, 8)}
+DATA = {"fashion": (clothes, 4), "emoji": (emoji, 8), "photos": (photos, 4)}
 NAMES = ("sd-fashion", "flux-fashion", "sd-emoji", "flux-emoji")
 TOKENS, TEXT_WIDTH, BLANK_SHARE = 2, 32, 0.15
 BATCH_SIZE, LEARNING_RATE = 32, 0.005

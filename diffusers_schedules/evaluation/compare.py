@@ -57,8 +57,14 @@ class _Sampler:
         # Our own pipelines run a copy of the scheduler.
         ran = getattr(scheduler, "num_inference_steps", None) == steps
         calls = len(scheduler.timesteps) if ran else (steps - 1) * scheduler.order + 1
-        calls -= getattr(scheduler, "begin_index", None) or 0
+        calls -= (steps - round(steps * _strength(self.conditions))) * scheduler.order
         return Result(name, kind, steps, calls, error, seconds, images)
+
+
+def _strength(conditions: Conditions) -> float:
+    """The share of its steps that an img2img pipeline runs."""
+    default = getattr(conditions.takes.get("strength"), "default", 1.0)
+    return strength if isinstance(strength := conditions.arguments.get("strength", default), float) else 1.0
 
 
 def _contenders(
@@ -119,6 +125,14 @@ def compare(
     check_count("num_images", sampler.count)
     check_count("batch_size", sampler.batch_size)
     check_count("reference_steps", reference_steps, least=counts[-1] + 1)
+    strength = _strength(conditions)
+    if uneven := [
+        count for count in (*counts, reference_steps) if abs(count * strength - int(count * strength)) > 1e-9
+    ]:
+        raise ValueError(
+            f"At `strength` {strength}, {uneven[0]} steps start at another noise level than the other runs; "
+            "make its product with each step count, and with `reference_steps`, a whole number."
+        )
     tuned = pipe.scheduler if tuned is None and isinstance(pipe.scheduler, TunedScheduler) else tuned
     default = LogSNRScheduler.from_config(pipe.scheduler.config, solver=None, grid=None)
     if default.spec.source in CONSISTENCY or default.config.get("stochastic_sampling"):

@@ -1,5 +1,6 @@
 """What `step` returns. The denoised estimate costs two passes over the sample, so it is worked out only if read."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
@@ -23,8 +24,9 @@ class StepOutput(SchedulerOutput):
     """`prev_sample`, and `pred_original_sample`, which LCM calls `denoised`."""
 
     def __init__(self, prev_sample: Tensor, estimate: Callable[[], Tensor] = NotImplemented) -> None:
-        super().__init__(prev_sample)
-        self.estimate = estimate
+        # The base class's checks would take as long as a small step's arithmetic.
+        OrderedDict.__setitem__(self, "prev_sample", prev_sample)
+        self.__dict__.update(prev_sample=prev_sample, estimate=estimate)
 
     @property
     def pred_original_sample(self) -> Tensor:

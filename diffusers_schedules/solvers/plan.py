@@ -13,6 +13,7 @@ from torch import Tensor
 from diffusers_schedules.schedules.base import to_device
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.solvers.clipping import Clip
+from diffusers_schedules.solvers.limiter import Column, Limited, limit_table, split_column
 
 
 class Level(NamedTuple):
@@ -28,6 +29,7 @@ class Step(NamedTuple):
 
     The call adds `remember[0]`·x̂₀ + `remember[1]`·ε̂ to the front of the history. Then
     next sample = `sample`·sample + Σ `history[j]`·(history entry j) + `denoised`·x̂₀ + `noise`·(fresh noise).
+    `limited` adds weights on the history that depend on the sample; only the first steps of a run may have it.
     """
 
     remember: tuple[float, float]
@@ -35,6 +37,7 @@ class Step(NamedTuple):
     history: Sequence[float]
     noise: float = 0.0
     denoised: float = 0.0
+    limited: Limited | None = None
 
 
 DENOISED, NOISE = (1.0, 0.0), (0.0, 1.0)
@@ -107,16 +110,22 @@ class Plan:
     levels: Sequence[Level] = field(init=False, repr=False)
     rows: Sequence[Row] = field(init=False, repr=False)
     table: Tensor = field(init=False, repr=False)
+    limits: Sequence[Column] = field(init=False, repr=False)
+    limit_table: Tensor = field(init=False, repr=False)
     stochastic: bool = field(init=False)
 
     def __post_init__(self) -> None:
         a, b = self.prediction.input_scales(self.log_snr)
         signal = a.masked_fill(self.log_snr == math.inf, 1)
         vars(self)["levels"] = list(map(Level, self.log_snr.tolist(), signal.tolist(), b.tolist()))
-        rows = _rows(self)
+        rows, limits = _rows(self)
         with torch.inference_mode(False):
             table = torch.tensor([(*row[:-1], *row.history) for row in rows], dtype=torch.float32)
             vars(self).update(rows=rows, table=to_device(table, self.device), stochastic=any(r.noise for r in rows))
+            limited = sum(any(part.slope) for _, part in limits)
+            table = to_device(limit_table(limits), self.device) if limited else table
+            columns = [split_column(column) for column in table[: limited + 1]] if limited else []
+            vars(self).update(limit_table=table, limits=columns)
 
     def row(self, index: int) -> Row:
         """Floats are fastest in eager mode, but `torch.compile` would bake them into its graph."""
@@ -124,6 +133,12 @@ class Plan:
             return self.rows[index - self.first]
         factors, named = self.table[index - self.first].unbind(), len(Row._fields) - 1
         return Row(*factors[:named], factors[named:])  # type: ignore[call-arg, arg-type]
+
+    def limit_column(self, index: int) -> Column | None:
+        """None for a call that is not limited. A compiled step is the same for all calls, and limits each."""
+        if self.limits and torch.compiler.is_compiling():
+            return split_column(self.limit_table[index - self.first])
+        return self.limits[index - self.first] if index - self.first < len(self.limits) else None
 
     @property
     def ends_clean(self) -> bool:
@@ -140,14 +155,15 @@ def starting_at(plan: Plan, first: int) -> Plan:
     return plan if first == plan.first else replace(plan, first=first)
 
 
-def _rows(plan: Plan) -> list[Row]:
+def _rows(plan: Plan) -> tuple[list[Row], list[tuple[Sequence[float], Limited]]]:
+    """The rows, and with each its weights for `limit_table`, if the steps are limited."""
     log_snr, levels, prediction = plan.log_snr[plan.first :], plan.levels[plan.first :], plan.prediction
     scales, steps = prediction.scales(log_snr), plan.solver.steps(levels, prediction)
     seen = replace(prediction, prediction_type="sample").scales(log_snr) if plan.clip else scales
     conversions = torch.stack([*scales.x0(), *seen.x0(), *seen.noise()], dim=1).tolist()
     depth = max(len(step.history) for step in steps)
     # Entries are scaled so that their factor on the output is 1, which saves a pass over memory.
-    sizes, rows = [0.0] * depth, []
+    sizes, rows, limits = [0.0] * depth, [], []
     for step, now, then, conversion in zip(steps, levels, levels[1:], conversions):
         *raw_x0, x0_sample, x0_output, noise_sample, noise_output = conversion
         entry_sample = step.remember[0] * x0_sample + step.remember[1] * noise_sample
@@ -169,4 +185,8 @@ def _rows(plan: Plan) -> list[Row]:
                 history=[weight * size for weight, size in zip(weights, sizes)],
             )
         )
-    return rows
+        if steps[0].limited:
+            parts = step.limited or [[0.0] * depth] * 3
+            fixed, *limited = ([w * size for w, size in zip(part, sizes)] for part in (weights, *parts))
+            limits.append((fixed, Limited(*limited)))
+    return rows, limits

@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.schedules.predictions import without_variance
+from diffusers_schedules.solvers.limiter import Trend, limited_weights
 from diffusers_schedules.solvers.noise import keyed_noise, keys_of
 from diffusers_schedules.solvers.plan import Factor, Plan, Row
 
 
 class State(NamedTuple):
-    """What a run carries between calls: its place, the solver's history, a correction's memory, its random keys."""
+    """What a run carries between calls. `memory` is a correction's, and `keys` are the noise's."""
 
     place: int
     history: tuple[Tensor, ...] = ()
     memory: tuple[Tensor, ...] = ()
     keys: Tensor | None = None
+    trend: Trend | None = None
 
 
 def denoised(plan: Plan, index: int, output: Tensor, sample: Tensor) -> Tensor:
@@ -32,7 +34,7 @@ def step(plan: Plan, state: State, output: Tensor, sample: Tensor, noise: Tensor
 
     A stochastic plan that is given no `noise` derives it from the run's first sample.
     """
-    index, history, memory, keys = state
+    index, history, memory, keys, trend = state
     row, dtype, last = plan.row(index), sample.dtype, index + 1 == plan.calls
     if dtype not in (torch.float32, torch.float64):
         sample = sample.float()
@@ -42,7 +44,13 @@ def step(plan: Plan, state: State, output: Tensor, sample: Tensor, noise: Tensor
     if output.shape != sample.shape:
         output, variance = _split_variance(output, sample)
     x0 = denoised(plan, index, output, sample) if plan.clip or plan.correction else output
-    history, result = _combine(row, history, sample, x0 if plan.clip else output)
+    seen = x0 if plan.clip else output
+    entries, weights = _entries(row, history, sample, seen), row.history
+    if column := plan.limit_column(index):
+        trend, weights = limited_weights(column, entries, trend)
+    result = sample * row.sample
+    for term, weight in zip((seen, *entries), (row.output, *weights)):
+        _add_scaled(result, term, weight)
     if plan.stochastic and draws_noise(row):
         if noise is None:
             keys = keys_of(sample) if keys is None else keys
@@ -52,7 +60,7 @@ def step(plan: Plan, state: State, output: Tensor, sample: Tensor, noise: Tensor
         memory, result = plan.correction(plan, index, memory, x0, sample, result)
     elif last and plan.clip and plan.ends_clean:
         result = plan.clip.bounded(result)
-    state = State(index + 1) if last else State(index + 1, history, memory, keys)
+    state = State(index + 1) if last else State(index + 1, entries[:-1], memory, keys, trend)
     return state, result if result.dtype == dtype else result.to(dtype)
 
 
@@ -67,20 +75,13 @@ def _add_scaled(total: Tensor, term: Tensor, factor: Factor) -> None:
         total.add_(term, alpha=factor)
 
 
-def _combine(
-    row: Row, history: tuple[Tensor, ...], sample: Tensor, output: Tensor
-) -> tuple[tuple[Tensor, ...], Tensor]:
+def _entries(row: Row, history: tuple[Tensor, ...], sample: Tensor, output: Tensor) -> tuple[Tensor, ...]:
     if isinstance(row.entry_output, Tensor) or row.entry_output != 1:
         entry = row.entry_output * output + row.entry_sample * sample
     else:
         entry = torch.add(output, sample, alpha=float(row.entry_sample))
     # Padding keeps the state's structure the same at every step; the padded entries have weight 0.
-    entries = (entry, *history) if history else (entry,) * len(row.history)
-    result = sample * row.sample
-    _add_scaled(result, output, row.output)
-    for term, weight in zip(entries, row.history):
-        _add_scaled(result, term, weight)
-    return entries[:-1], result
+    return (entry, *history) if history else (entry,) * len(row.history)
 
 
 def _split_variance(output: Tensor, sample: Tensor) -> tuple[Tensor, ...]:

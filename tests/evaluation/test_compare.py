@@ -78,3 +78,11 @@ def test_the_command_prints_a_table_and_draws_a_tuned_sampler(tmp_path, capsys):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         ds.compare(tiny.ddpm()[0], **arguments)
+
+
+def test_img2img_runs_must_all_start_at_one_level():
+    pipe, arguments = exact("sd-img2img")
+    comparison = ds.compare(pipe, 10, stock=False, **QUICK, **arguments)
+    assert [comparison.best(10, kind).calls for kind in ("own", "default")] == [7, 6]
+    with pytest.raises(ValueError, match="strength"):
+        ds.compare(pipe, 8, **QUICK, **arguments)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import diffusers_schedules as ds
 from diffusers_schedules.solvers.guided import DampedAdams
+from diffusers_schedules.solvers.limiter import Limited, limit_table, limited_weights, split_column
 
 SD = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 SOURCES = {
@@ -58,3 +59,31 @@ def test_flux_gets_the_default_grid_although_it_passes_sigmas():
     assert_close(in_pipeline, scheduler.timesteps)
     scheduler.set_timesteps(sigmas=np.linspace(1, 0.1, 10))
     assert_close(scheduler.timesteps, torch.linspace(1000, 100, 10))
+
+
+@pytest.mark.parametrize(("next_slope", "limit"), [(1.0, 1.0), (0.1, 0.4), (-1.0, 0.0)])
+def test_a_trend_is_followed_while_it_holds(next_slope, limit):
+    calls = [([1, 0], Limited(slope, [2, 0], [0, 3])) for slope in ([0, 0], [0.5, -0.5], [1, -1], [2, -2])]
+    change, trend, entry = torch.randn(1, 2, 5), None, torch.randn(1, 2, 5)
+    for column, size in zip(limit_table(calls), (0, 2, 0.125, 0.125 * next_slope / 2)):
+        entry = entry + size * change
+        trend, weights = limited_weights(split_column(column), (entry, entry), trend)
+    assert [weight.item() for weight in weights] == pytest.approx([1 + 2 * limit, 3 * 0.5], abs=1e-3)
+
+
+def test_the_limit_is_each_samples_own_and_compiles():
+    torch._dynamo.reset()
+    scheduler, noise = ds.LogSNRScheduler.from_config(SOURCES["sd"].config), torch.randn(3, 4, 70, 70)
+
+    def swinging(sample, timestep):
+        return sample.tanh() * (1 + 0.5 * torch.sin(timestep / 80 + 3 * sample[:, :1, :1, :1]))
+
+    together = loop(scheduler, swinging, noise, 8)
+    assert_close(together[1:2], loop(scheduler, swinging, noise[1:2], 8), atol=1e-4, rtol=1e-4)
+    step = torch.compile(
+        lambda x, t: scheduler.step(swinging(x, t), t, x, return_dict=False)[0], fullgraph=True, backend="eager"
+    )
+    scheduler.set_timesteps(8)
+    for timestep in scheduler.timesteps:
+        noise = step(noise, timestep)
+    assert_close(noise, together, atol=1e-3, rtol=1e-3)

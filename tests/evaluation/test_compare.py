@@ -27,14 +27,14 @@ def exact(name):
 )
 def test_the_stock_schedulers_that_suit_a_model_run_and_the_pipeline_is_left_alone(name, classes):
     pipe, arguments = exact(name)
-    before = dict(vars(pipe)), pipe.scheduler.num_inference_steps
+    before = dict(vars(pipe)), vars(pipe.scheduler).get("num_inference_steps")
     comparison = ds.compare(pipe, 6, **QUICK, **arguments)
     stock = [result for result in comparison.results if result.kind == "stock"]
     assert {result.name.partition("Scheduler")[0] for result in stock} == classes
     assert all(result.calls == 6 and result.seconds > 0 for result in stock)
     assert comparison.best(6, "own").name == type(pipe.scheduler).__name__
     assert 0 < comparison.best(6, "stock").rmse < 0.3 * comparison.converged.std()
-    assert vars(pipe) == before[0] and pipe.scheduler.num_inference_steps == before[1]
+    assert vars(pipe) == before[0] and vars(pipe.scheduler).get("num_inference_steps") == before[1]
 
 
 def test_the_figures_are_those_of_plain_calls_whatever_the_batch():

@@ -86,7 +86,7 @@ def _model_losses(
     pipe: Any, real: RealImages, form: ImageFormat | ArrayFormat, likelihood_images: int, batch_size: int, seed: int
 ) -> dict[str, Any]:
     """In what the network sees, without a class."""
-    pipe = pipe if isinstance(pipe, LogSNRModelPipeline) else LogSNRModelPipeline(pipe.scheduler, pipe.unet)
+    pipe = pipe if isinstance(pipe, LogSNRModelPipeline) else LogSNRModelPipeline(pipe.scheduler, pipe.unet, None, None)
     network, scheduler, vae = pipe.network, load_scheduler(pipe.scheduler), getattr(pipe, "vae", None)
     device, units = network.device, Units.of(pipe.config)
     codec = Codec(form, device) if vae is None else LatentCodec(form, device, vae, units, bf16=False)

@@ -42,8 +42,8 @@ class LogSNRModelPipeline(LogSNRPipeline):
 
     Args:
         scheduler: One of ours, or a stock one, which is imported.
-        unet, transformer: The network; pass one of them.
-        vae: The autoencoder whose latents the network learned.
+        unet, transformer: The network; one of them is None.
+        vae: The autoencoder whose latents the network learned, or None.
         class_names: The name of each class label.
         data_mean, data_std: For each channel, what turns the network's samples into latents, or into the data's units.
         arrays: The data is no pictures. The output then has `arrays` (N, C, H, W) in the data's units, as a tensor for
@@ -53,12 +53,13 @@ class LogSNRModelPipeline(LogSNRPipeline):
     model_cpu_offload_seq = "unet->transformer->vae"
     _optional_components = ["unet", "transformer", "vae"]  # noqa: RUF012
 
+    # A part with a default could not be replaced by a keyword of `DiffusionPipeline.from_pretrained`.
     def __init__(
         self,
         scheduler: SchedulerMixin,
-        unet: Optional[ModelMixin] = None,  # noqa: UP045
-        transformer: Optional[ModelMixin] = None,  # noqa: UP045
-        vae: Optional[ModelMixin] = None,  # noqa: UP045
+        unet: Optional[ModelMixin],  # noqa: UP045
+        transformer: Optional[ModelMixin],  # noqa: UP045
+        vae: Optional[ModelMixin],  # noqa: UP045
         class_names: Optional[dict[str, int]] = None,  # noqa: UP045
         data_mean: Optional[list[float]] = None,  # noqa: UP045
         data_std: Optional[list[float]] = None,  # noqa: UP045

@@ -43,9 +43,9 @@ class StableDiffusion:
         found = self.pipe.encode_prompt(prompt=captions, device=device, num_images_per_prompt=1, **options)
         return {name: found[place] for name, place in self.returned.items()}
 
-    def call(self, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
         """`given` holds the embeddings, and each example's `frames`."""
-        return self.model(sample, timesteps, given["prompt_embeds"]).sample
+        return model(sample, timesteps, given["prompt_embeds"]).sample
 
     def mu(self, latent_size: tuple[int, int]) -> float:
         """The dynamic shift that the pipeline samples this size with: a line in the number of tokens."""
@@ -71,9 +71,9 @@ class StableDiffusionXL(StableDiffusion):
                 embeddings[[not caption for caption in captions]] = 0
         return found
 
-    def call(self, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
         added = {"text_embeds": given["pooled_prompt_embeds"], "time_ids": given["frames"]}
-        return self.model(sample, timesteps, given["prompt_embeds"], added_cond_kwargs=added).sample
+        return model(sample, timesteps, given["prompt_embeds"], added_cond_kwargs=added).sample
 
 
 class StableDiffusion3(StableDiffusion):
@@ -86,8 +86,8 @@ class StableDiffusion3(StableDiffusion):
     def patch_size(self) -> int:
         return self.model.config.patch_size
 
-    def call(self, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
-        return self.model(sample, given["prompt_embeds"], given["pooled_prompt_embeds"], timesteps).sample
+    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+        return model(sample, given["prompt_embeds"], given["pooled_prompt_embeds"], timesteps).sample
 
 
 class Flux(StableDiffusion):
@@ -108,9 +108,9 @@ class Flux(StableDiffusion):
     def takes_guidance(self) -> bool:
         return self.model.config.guidance_embeds
 
-    def call(self, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
         pipe, text, (height, width) = self.pipe, given["prompt_embeds"], sample.shape[2:]
-        packed = self.model(
+        packed = model(
             hidden_states=pipe._pack_latents(sample.contiguous(), *sample.shape),
             timestep=timesteps / 1000,
             guidance=None if guidance is None else torch.full_like(timesteps, guidance),

@@ -64,7 +64,9 @@ def _deep_grey(image: Image.Image, bit_depth: int, verbatim: bool) -> Image.Imag
 
 def flattened(image: Image.Image, bit_depth: int = 16, verbatim: bool = False) -> Image.Image:
     """Upright and opaque, in mode "L", "RGB", or "F" on 0 … 255. `verbatim` leaves the stored tones as they are."""
-    ImageOps.exif_transpose(image, in_place=True)
+    # Looking for an orientation that is not there takes a sixth of the time of a tiny JPEG.
+    if image.format != "JPEG" or "exif" in image.info or "xmp" in image.info:
+        ImageOps.exif_transpose(image, in_place=True)
     profile = None if verbatim else image.info.get("icc_profile")
     if image.mode in (*DEEP_MODES, "F"):
         return to_srgb(_deep_grey(image, bit_depth, verbatim), profile)

@@ -1,7 +1,7 @@
 """The weights and everything that updates them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from diffusers_schedules.losses.training_noise import TrainingNoise, training_no
 from diffusers_schedules.solvers.denoiser import Model
 from diffusers_schedules.training.averages import PowerAverages
 from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
-from diffusers_schedules.training.optimizer import build_optimizer
+from diffusers_schedules.training.networks import Network
+from diffusers_schedules.training.optimizer import build_optimizer, laid_out_like
 from diffusers_schedules.training.plan import RunPlan
 
 MAX_GRADIENT_NORM = 1.0
@@ -28,11 +29,11 @@ training_noise.register(TrainingNoise, lambda levels: levels)
 class _Step(nn.Module):
     """The model and the objective in one module, so that one wrapper keeps both in step across processes."""
 
-    def __init__(self, plan: RunPlan, objective: DiffusionLoss, graphs: bool) -> None:
+    def __init__(self, plan: RunPlan, network: Network, objective: DiffusionLoss, graphs: bool) -> None:
         super().__init__()
-        self.model, self.objective = plan.task.model, objective
+        self.model, self.objective = network.model, objective
         self.scheduler, self.noise_by_size = plan.scheduler, plan.noise_by_size
-        self.call: Model = plan.task.network.__call__
+        self.call: Model = network.__call__
         if plan.settings.compile:
             # Buckets have more shapes than torch compiles for.
             fixed = plan.batches.buckets is None
@@ -58,10 +59,11 @@ class Learner:
             task.model.enable_gradient_checkpointing()
         if settings.enable_xformers_memory_efficient_attention:
             task.model.enable_xformers_memory_efficient_attention()
-        task.network.to(accelerator.device)
+        self.network = self._placed(task.network)
         objective.to(accelerator.device)
-        self.weights = [weight for weight in task.model.train().parameters() if weight.requires_grad]
-        optimizer = build_optimizer(task.model, objective, settings)
+        self.trained = {name: w for name, w in self.network.model.train().named_parameters() if w.requires_grad}
+        self.weights: list[Tensor] = list(self.trained.values())
+        optimizer = build_optimizer(self.network.model, objective, settings)
         # Left out of `prepare`, which would step it once for each process.
         self.lr_curve = get_scheduler(
             settings.lr_scheduler,
@@ -71,7 +73,7 @@ class Learner:
         )
         # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
         graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
-        self.module, self.optimizer = accelerator.prepare(_Step(plan, objective, graphs), optimizer)
+        self.module, self.optimizer = self._prepared(_Step(plan, self.network, objective, graphs), optimizer)
         self.ema = settings.use_ema and EMAModel(
             self.weights,
             decay=settings.ema_max_decay,
@@ -80,11 +82,28 @@ class Learner:
             power=settings.ema_power,
             foreach=True,
         )
-        trained = {name: weight for name, weight in task.model.named_parameters() if weight.requires_grad}
-        self.averages = PowerAverages(trained) if settings.post_hoc_ema else None
+        self.averages = PowerAverages(self.trained) if settings.post_hoc_ema else None
         self.step = 0
         # Where the run's length last changed: (step, the learning rate's factor just before it).
         self.lr_join: tuple[int, float] | None = None
+
+    def _placed(self, network: Network) -> Network:
+        """The network to train, on its device."""
+        network.to(self.accelerator.device)
+        return network
+
+    def _prepared(self, step: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
+        return self.accelerator.prepare(step, optimizer)
+
+    def _holding_gradients(self) -> AbstractContextManager:
+        return self.accelerator.no_sync(self.module)
+
+    def _finish_gradients(self) -> None:
+        self.accelerator.unscale_gradients()
+        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM)
+
+    def gather(self) -> None:
+        """Every process calls this before the main one reads the state, or the averaged model."""
 
     def _set_learning_rate(self) -> None:
         """A function of the step and `lr_join` alone, so a resumed run has no stale state."""
@@ -118,7 +137,7 @@ class Learner:
                 settings.condition_dropout or 0.0,
                 partial(noise_like, first_place=place, key=(seed, LATENTS, self.step)),
             )
-            with nullcontext() if last else accelerator.no_sync(self.module):
+            with nullcontext() if last else self._holding_gradients():
                 loss = self.module(
                     samples,
                     noise=noise_like(samples, place, (seed, NOISE, self.step)),
@@ -128,8 +147,7 @@ class Learner:
                 )
                 accelerator.backward(loss / parts)
             total += loss.detach() / parts
-        accelerator.unscale_gradients()
-        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM)
+        self._finish_gradients()
         self._set_learning_rate()
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
@@ -164,8 +182,7 @@ class Learner:
         self.task.model.eval()
 
     def _named_weights(self) -> dict[str, Tensor]:
-        trained = {name: weight.data for name, weight in self.task.model.named_parameters() if weight.requires_grad}
-        return trained | self.task.network.untrained_state()
+        return {name: weight.data for name, weight in self.trained.items()} | self.network.untrained_state()
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self.accelerator.scaler
@@ -183,7 +200,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
         for name, weight in self._named_weights().items():
-            weight.copy_(state["weights"][name])
+            weight.copy_(laid_out_like(weight, state["weights"][name]))
         self.objective.load_state_dict(state["objective"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.lr_join = state["lr_join"]
@@ -191,11 +208,12 @@ class Learner:
             self.lr_join = self.step, self.learning_rate / self.lr_curve.base_lrs[0]
         # Fused optimisers need their state laid out as the weights are, which differs between a CPU and a GPU.
         for weight, moments in self.optimizer.state.items():
-            moments.update({k: torch.empty_like(weight).copy_(v) for k, v in moments.items() if k != "step"})
+            moments.update({k: laid_out_like(weight, v) for k, v in moments.items() if k != "step"})
         if self.ema:
-            self.ema.load_state_dict(state["ema"])
-            self.ema.to(self.accelerator.device)
+            averages = list(map(laid_out_like, self.weights, state["ema"]["shadow_params"]))
+            self.ema.load_state_dict(state["ema"] | {"shadow_params": None})
+            self.ema.shadow_params = averages
         for name, average in self.averages.tensors().items() if self.averages else ():
-            average.copy_(state["averages"][name])
+            average.copy_(laid_out_like(average, state["averages"][name]))
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])

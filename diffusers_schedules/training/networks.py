@@ -42,6 +42,12 @@ class Network(ABC):
     def to(self, device: torch.device) -> None:
         nn.Module.to(self.model, device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def on(self, model: nn.Module) -> "Network":
+        """The same, calling another copy of the model."""
+        twin = copy.copy(self)
+        twin.model = model
+        return twin
+
     def untrained_state(self) -> dict[str, Tensor]:
         """What a checkpoint needs besides the trained weights, because no config can make it again."""
         return {}
@@ -118,8 +124,9 @@ class StockNetwork(Network):
         codec, names = self.codec, self.classes or None
         if self.is_unet and codec.vae is None and not self.arrays:
             return LogSNRPipeline(self.model, scheduler, names)
-        parts = {"unet" if self.is_unet else "transformer": self.model, **(codec.units.config() if codec.units else {})}
-        return LogSNRModelPipeline(scheduler, vae=codec.vae, class_names=names, arrays=self.arrays, **parts)
+        networks = (self.model, None) if self.is_unet else (None, self.model)
+        units = codec.units.config() if codec.units else {}
+        return LogSNRModelPipeline(scheduler, *networks, codec.vae, names, arrays=self.arrays, **units)
 
     def pictures(self, scheduler: Any, **call: Any) -> list[Image.Image]:
         return self._pipeline(scheduler)(output_type="pil", **call).images
@@ -151,7 +158,7 @@ class TextNetwork(Network):
                 weight.data = weight.data.float()
 
     def __call__(self, sample: Tensor, timesteps: Tensor, **conditioning: Tensor) -> Tensor:
-        return self.family.call(sample, timesteps, conditioning, self.guidance)
+        return self.family.call(self.model, sample, timesteps, conditioning, self.guidance)
 
     def _pipeline(self, **parts: Any) -> Any:
         """A twin, so that a pipeline that the user passed keeps its own parts."""

@@ -19,6 +19,16 @@ SCHEDULE_LEARNING_RATE = 0.02
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
+def laid_out_like(weight: Tensor, values: Tensor) -> Tensor:
+    """A copy of whole `values` on the weight's device, in its memory format and, if it is sharded, in its shards."""
+    if hasattr(weight, "device_mesh"):
+        from torch.distributed.tensor import DTensor, Replicate
+
+        everywhere = DTensor.from_local(values.to(weight.device), weight.device_mesh, [Replicate()])
+        values = everywhere.redistribute(placements=weight.placements)  # type: ignore[attr-defined]
+    return torch.empty_like(weight).copy_(values)
+
+
 def orthogonalised(matrices: Tensor) -> Tensor:
     """A stack of matrices with all their singular values moved to about 1."""
     if matrices.shape[1] > matrices.shape[2]:
@@ -58,12 +68,16 @@ class MuonAdamW(torch.optim.AdamW):
         by_shape = defaultdict(list)
         for weight in weights:
             by_shape[weight.shape].append(weight)
-        for shape, alike in by_shape.items():
+        sharded = hasattr(weights[0], "device_mesh")
+        # Shards are made whole one matrix at a time, which keeps the memory that sharding saves.
+        for alike in [[weight] for weight in weights] if sharded else by_shape.values():
+            shape, whole = alike[0].shape, [w.grad.full_tensor() if sharded else w.grad for w in alike]
             # Input channels go last, which is how a channels-last convolution is stored.
-            stack = torch.stack([weight.grad.movedim(1, -1) for weight in alike])
-            updates = orthogonalised(stack.flatten(2)).reshape(stack.shape).movedim(-1, 2)
+            stack = torch.stack([gradient.movedim(1, -1) for gradient in whole])
+            updates = orthogonalised(stack.flatten(2)).reshape(stack.shape).movedim(-1, 2).unbind()
+            updates = (laid_out_like(alike[0], updates[0]),) if sharded else updates
             gain = SPECTRAL_GAIN * max(1, shape[0] / shape[1:].numel()) ** 0.5
-            torch._foreach_add_(alike, updates.unbind(), alpha=-group["lr"] * gain)
+            torch._foreach_add_(alike, updates, alpha=-group["lr"] * gain)
         for weight in weights:
             weight.grad = None
 

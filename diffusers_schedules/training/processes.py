@@ -2,7 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -14,9 +15,9 @@ from torch import distributed
 from diffusers_schedules.training.settings import TrainingSettings
 
 Result = TypeVar("Result")
-# Muon, the EMA and saving all need whole weights.
+FSDP = "ACCELERATE_USE_FSDP"
+# Muon, the EMA and saving know nothing of these ways to split weights.
 SHARDING = {
-    "FSDP": "ACCELERATE_USE_FSDP",
     "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
     "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
     "a parallelism config": "ACCELERATE_USE_PARALLELISM_CONFIG",
@@ -25,6 +26,16 @@ SHARDING = {
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("true", "1")
+
+
+@contextmanager
+def own_sharding() -> Iterator[bool]:
+    """Whether the launch asks for FSDP. The trainer shards by itself, so accelerate and transformers are not told."""
+    wanted, value = _is_set(FSDP), os.environ.pop(FSDP, None)
+    try:
+        yield wanted
+    finally:
+        os.environ.update({} if value is None else {FSDP: value})
 
 
 def precision_for(settings: TrainingSettings) -> str | None:
@@ -37,7 +48,7 @@ def precision_for(settings: TrainingSettings) -> str | None:
 def build_accelerator(settings: TrainingSettings) -> Accelerator:
     for name, variable in SHARDING.items():
         if _is_set(variable):
-            raise ValueError(f"The trainer does not run under {name}; launch it with `accelerate launch --multi_gpu`.")
+            raise ValueError(f"The trainer does not run under {name}; launch it with `--multi_gpu` or `--use_fsdp`.")
     accelerator = Accelerator(
         mixed_precision=precision_for(settings),
         gradient_accumulation_steps=1,

@@ -5,7 +5,6 @@ import heapq
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -105,7 +104,7 @@ def survey(source: Source, check_all: bool = True, verbatim: bool = False, list_
     unlabelled = uncaptioned = deep_colour = None
     digest = hashlib.sha256(str(count).encode())
     with (
-        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        ThreadPoolExecutor(threads := torch.get_num_threads()) as pool,
         tqdm(total=count, desc="Checking data", leave=False) as bar,
     ):
         for records in chunks(source, PEEK if count is None else None, size):
@@ -116,7 +115,10 @@ def survey(source: Source, check_all: bool = True, verbatim: bool = False, list_
                 arrays.add([record.name for record in records], examples)
                 digest.update(np.array(examples, dtype=np.float32).tobytes())
             pictures = [] if arrays else records if check_all or list_sizes else records[:unread]
-            looks = list(pool.map(partial(_look, verbatim=verbatim), pictures))
+            # One job for each thread, since handing over a tiny image costs a good part of reading it.
+            share = -(-len(pictures) // threads) or 1
+            parts = [pictures[start : start + share] for start in range(0, len(pictures), share)]
+            looks = [look for part in pool.map(lambda part: [_look(r, verbatim) for r in part], parts) for look in part]
             each_size += [look.size for look in looks if list_sizes]
             digest.update(b"".join(look.middle_row for look in looks[:unread]))
             digest.update(repr([(record.label, record.caption) for record in records]).encode())

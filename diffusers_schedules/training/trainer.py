@@ -23,7 +23,7 @@ from diffusers_schedules.training.model_card import model_card
 from diffusers_schedules.training.outputs import Outputs
 from diffusers_schedules.training.parts import Supplied
 from diffusers_schedules.training.plan import plan_run
-from diffusers_schedules.training.processes import Team, build_accelerator
+from diffusers_schedules.training.processes import Team, build_accelerator, own_sharding
 from diffusers_schedules.training.run_folder import RunFolder
 from diffusers_schedules.training.settings import PATHS, TrainingSettings
 from diffusers_schedules.training.sources import Stream, chunks
@@ -44,6 +44,10 @@ class Trainer:
     def __init__(
         self, settings: TrainingSettings, named: Collection[str] = (), supplied: Supplied | None = None
     ) -> None:
+        with own_sharding() as sharded:
+            self._build(settings, named, supplied or Supplied(), sharded)
+
+    def _build(self, settings: TrainingSettings, named: Collection[str], supplied: Supplied, sharded: bool) -> None:
         self.accelerator = accelerator = build_accelerator(settings)
         self.team = Team(accelerator.process_index, accelerator.num_processes)
         self.folder = RunFolder(Path(settings.output_dir))
@@ -51,11 +55,14 @@ class Trainer:
         self.checkpoint = self.team.from_main(lambda: self.folder.starting_point(settings))
         state = load_state(self.checkpoint) if self.checkpoint else None
         device, precision, given = accelerator.device, accelerator.mixed_precision, _given(settings, named)
-        self.plan = plan = plan_run(settings, given, supplied or Supplied(), state, device, precision, self.team)
+        self.plan = plan = plan_run(settings, given, supplied, state, device, precision, self.team)
         self.settings, self.batches = plan.settings, plan.batches
         objective = recipe.build_objective(plan.settings, plan.scheduler, resuming=bool(state))
         self.team.wait()
-        self.learner = Learner(plan, objective, accelerator)
+        learner_class = Learner
+        if sharded and self.team.size > 1:
+            from diffusers_schedules.training.sharding import ShardedLearner as learner_class  # type: ignore[assignment]
+        self.learner = learner_class(plan, objective, accelerator)
         if state:
             self.learner.load_state_dict(state)
         self.outputs = Outputs(plan, self.learner, self.folder)
@@ -68,6 +75,7 @@ class Trainer:
             self._use_caches(held)
             with stop_request() as stop:
                 self._loop(stop)
+                self.learner.gather()
                 self.team.from_main(self._export_last)
                 self.learner.finish()
             # Everything is saved by now, so Ctrl-C may cut the retries short.
@@ -175,6 +183,8 @@ class Trainer:
                 accelerator.log({"loss": loss, "lr": learner.learning_rate}, step=learner.step)
                 if accelerator.is_main_process:
                     self.folder.note(Entry(learner.step, loss, learner.learning_rate))
+                if checkpoint or draw or export or stopping:
+                    learner.gather()
                 if stopping and not finished:
                     self.team.from_main(self._save_and_stop)
                     raise Interrupted(f"Saved step {learner.step}; go on with `--resume_from_checkpoint latest`.")

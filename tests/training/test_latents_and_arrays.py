@@ -70,6 +70,9 @@ def test_arrays_come_back_in_their_units_from_every_command(tmp_path, capsys):
     command(f"sample {run} --output {tmp_path}/each --num_images 2")
     assert np.load(tmp_path / "each/00001.npy") == pytest.approx(made[1], rel=1e-4, abs=1e-4)
     command(f"sample {run} --output {tmp_path}/made.png --num_images 1")
+    command(f"tune {run} --num_inference_steps 3 --budget 100 --batch_size 2 --output_dir {tmp_path}/fit")
+    command(f"sample {run} --scheduler {tmp_path}/fit --output {tmp_path}/tuned.npy")
+    assert (np.abs(np.load(tmp_path / "tuned.npy").mean((0, 2, 3)) - MEANS) < 0.5 * SPREADS).all()
     command(f"compare {run} --num_inference_steps 2 --num_images 2 --reference_steps 6 --output {tmp_path}/c.png")
     results = ds.evaluate(run, num_images=2)
     assert results["real_images"] == "the validation split" and results["validation_loss"][0.0] < 2
@@ -131,12 +134,14 @@ def test_a_dit_learns_classes_on_latents_that_are_encoded_once(tmp_path, vae, mo
     # One for its shape, each for the scale, and each for the cache.
     assert sum(encoded) == 1 + 14 + 14
     pipe = diffusers.DiffusionPipeline.from_pretrained(run)
+    assert diffusers.DiffusionPipeline.from_pretrained(run, vae=pipe.vae).vae is pipe.vae
     images = pipe(class_labels=["blue", 1] * 3, guidance_scale=1.5).images
     assert images[0].size == (8, 8) and np.abs(mean_colours(images) - [*COLOURS.values()] * 3).max() < 40
     assert not any(str(tmp_path) in path.read_text() for path in run.glob("[!c]*/config.json"))
 
     command(f"sample {run} --class_labels red --guidance_scale 1 --output {tmp_path}/red.png")
     assert np.abs(mean_colours([Image.open(tmp_path / "red.png")]) - COLOURS["red"]).max() < 40
+    command(f"tune {run} --class_labels red --num_inference_steps 3 --budget 100 --output_dir {tmp_path}/fit")
     command(f"compare {run} --num_inference_steps 2 --num_images 2 --reference_steps 6 --output {tmp_path}/c.png")
     monkeypatch.setattr(evaluate, "Features", lambda *_: lambda images: torch.tensor(mean_colours(images)) / 255)
     results = ds.evaluate(run, num_images=6)

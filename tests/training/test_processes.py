@@ -1,16 +1,21 @@
 """Real processes: signals, kills and two ranks."""
 
+import os
 import signal
 import socket
 from pathlib import Path
 
 import pytest
-from runs import assert_same_run, colour_folder, python
+import sharded_runs
+from runs import assert_same_run, assert_same_state, colour_folder, python
+from safetensors.torch import load_file
 from test_splits import shaded_stream
+from torch.testing import assert_close
 
 import diffusers_schedules as ds
 from diffusers_schedules.cli import main
 from diffusers_schedules.training.checkpoints import checkpoints_in
+from diffusers_schedules.training.history import read_history
 
 HELPER = Path(__file__).with_name("process_helper.py")
 
@@ -29,12 +34,12 @@ def flags(tmp_path, name, batch=4, extra=""):
     ]
 
 
-def two_ranks(*arguments, **options):
+def two_ranks(*arguments, script=HELPER, mode="--multi_gpu", **options):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launch = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}".split()
-    return python("-m", "accelerate.commands.launch", *launch, HELPER, *arguments, ACCELERATE_USE_CPU="true", **options)
+    launch = f"{mode} --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}".split()
+    return python("-m", "accelerate.commands.launch", *launch, script, *arguments, ACCELERATE_USE_CPU="true", **options)
 
 
 def test_kills_and_signals_lose_nothing(tmp_path):
@@ -92,3 +97,18 @@ def test_an_error_on_one_rank_ends_both_even_with_a_stuck_loader(tmp_path):
     run = two_ranks("error", *flags(tmp_path, "run", 2, "--dataloader_num_workers 1"), check=False)
     assert run.returncode and "error: planted" in run.stderr and "SIGKILL" not in run.stderr
     assert checkpoints_in(tmp_path / "run")[-1].name == "checkpoint-3"
+
+
+def test_sharded_runs_equal_whole_ones_and_resume_from_them(tmp_path):
+    for kind in sharded_runs.KINDS:
+        sharded_runs.run(kind, tmp_path / kind, tmp_path / "scratch", 1)
+    tests = HELPER.parents[1]
+    paths = os.pathsep.join(map(str, (tests, tests.parent)))
+    two_ranks(tmp_path, script=sharded_runs.__file__, mode="--use_fsdp --fsdp_version 2", PYTHONPATH=paths)
+    for name in (*(f"{kind}-sharded" for kind in sharded_runs.KINDS), "own-resumed"):
+        whole, sharded = tmp_path / name.partition("-")[0], tmp_path / name
+        assert_same_state(whole, sharded, 1e-4)
+        assert read_history(sharded)[-1].loss == pytest.approx(read_history(whole)[-1].loss, rel=1e-3)
+        for saved in (*whole.glob("*.safetensors"), *whole.glob("*/*model.safetensors"), *whole.glob("ema*/*-4.*")):
+            assert_close(load_file(sharded / saved.relative_to(whole)), load_file(saved), atol=1e-4, rtol=1e-4)
+        assert (sharded / "samples.png").exists()

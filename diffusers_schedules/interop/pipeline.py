@@ -9,7 +9,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from diffusers_schedules.checks import check_choice, check_count
-from diffusers_schedules.interop.sampling import DEFAULT_MAX_CALLS, sample
+from diffusers_schedules.interop.sampling import DEFAULT_MAX_CALLS, DEFAULT_STEPS, sample
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.solvers.error_control import Report
 
@@ -89,29 +89,33 @@ class LogSNRPipeline(DiffusionPipeline):
             raise ValueError(f"`batch_size` is {batch_size}, but there are {count} `class_labels`; leave it out.")
         if class_labels is None and guidance_scale not in (None, 1):
             raise ValueError("`guidance_scale` has no effect without `class_labels`; leave it out.")
-        labels, guidance = self._labels(class_labels, count), 2.0 if guidance_scale is None else guidance_scale
+        # A tuned scheduler reads `guidance_scale` from this call.
+        guidance_scale = 1.0 if class_labels is None else 2.0 if guidance_scale is None else guidance_scale
+        labels = self._labels(class_labels, count)
         size = network.config.sample_size
         shape = (count, network.config.in_channels, *((size, size) if isinstance(size, int) else size))
         noise = randn_tensor(shape, generator=generator, device=device, dtype=network.dtype)
 
         def model(state: Tensor, timesteps: Tensor) -> Tensor:
-            if labels is None or class_labels is None or guidance == 1:
+            if labels is None or guidance_scale == 1:
                 return network(state, timesteps, None if labels is None else labels.to(device)).sample
             both = torch.cat([labels, torch.full_like(labels, self.no_class or 0)]).to(device)
             wanted, neutral = network(torch.cat([state, state]), timesteps.repeat(2), both).sample.chunk(2)
-            return neutral + guidance * (wanted - neutral)
+            return neutral + guidance_scale * (wanted - neutral)
 
-        # `sample` reads from this whether the network needs whole timesteps.
-        vars(model)["config"] = network.config
-        images, report = sample(
-            model,
-            self.scheduler,
-            noise,
-            num_inference_steps,
-            tolerance=tolerance,
-            max_calls=max_calls,
-            generator=generator,
-        )
+        if tolerance is None and max_calls == DEFAULT_MAX_CALLS:
+            # On the pipeline's own scheduler, where `tune` listens; `sample` would run a copy.
+            scheduler = self.scheduler
+            scheduler.set_timesteps(DEFAULT_STEPS if num_inference_steps is None else num_inference_steps, device)
+            images, report = noise * scheduler.init_noise_sigma, Report(len(scheduler.timesteps), 0, True)
+            for timestep in scheduler.timesteps:
+                images = scheduler.step(model(images, timestep.expand(count)), timestep, images, generator=generator)[0]
+        else:
+            # `sample` reads from this whether the network needs whole timesteps.
+            vars(model)["config"] = network.config
+            images, report = sample(
+                model, self.scheduler, noise, num_inference_steps, tolerance=tolerance, max_calls=max_calls
+            )
         output = self._output(images, report, output_type)
         self.maybe_free_model_hooks()
         return output if return_dict else (output[0],)

@@ -33,7 +33,8 @@ class Cache:
 
     def add(self, entries: Iterable[tuple[str, Tensors]]) -> None:
         """All of them or, if the run is killed, none."""
-        rows = [(_key(key), save({k: v.cpu().contiguous() for k, v in each.items()})) for key, each in entries]
+        # Copies, because one embedding may be a view of another.
+        rows = [(_key(key), save({k: v.cpu().contiguous().clone() for k, v in each.items()})) for key, each in entries]
         self._write("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
 
     def _write(self, statement: str, rows: list[tuple[bytes, bytes]] | None = None) -> list[tuple[bytes]]:

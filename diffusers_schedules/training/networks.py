@@ -124,9 +124,9 @@ class StockNetwork(Network):
         codec, names = self.codec, self.classes or None
         if self.is_unet and codec.vae is None and not self.arrays:
             return LogSNRPipeline(self.model, scheduler, names)
-        networks = (self.model, None) if self.is_unet else (None, self.model)
-        units = codec.units.config() if codec.units else {}
-        return LogSNRModelPipeline(scheduler, *networks, codec.vae, names, arrays=self.arrays, **units)
+        unet, transformer = (self.model, None) if self.is_unet else (None, self.model)
+        units: dict[str, Any] = codec.units.config() if codec.units else {}
+        return LogSNRModelPipeline(scheduler, unet, transformer, codec.vae, names, arrays=self.arrays, **units)
 
     def pictures(self, scheduler: Any, **call: Any) -> list[Image.Image]:
         return self._pipeline(scheduler)(output_type="pil", **call).images

@@ -26,7 +26,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             # A DiT calls its first block's embedding again at the end, from outside that block.
-            yield from [child.attn1, child.ff] if getattr(child, "norm_type", None) == "ada_norm_zero" else [child]
+            is_dit = getattr(child, "norm_type", None) == "ada_norm_zero"
+            yield from map(child.get_submodule, ("attn1", "ff")) if is_dit else [child]
         else:
             yield from _blocks(child)
 

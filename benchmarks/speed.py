@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from PIL import Image
 from stock_loop import stock_loader
 
 import diffusers_schedules as ds
+from diffusers_schedules.interop.planning import plan_run
 from diffusers_schedules.training.batches import Batches
 from diffusers_schedules.training.images import ImageFormat
 from diffusers_schedules.training.splits import find_splits
@@ -25,6 +27,7 @@ from diffusers_schedules.training.unets import new_unet, unet_config
 
 SHAPES = [(1, 4, 64, 64), (16, 4, 128, 128)]
 CONFIG = diffusers.DDPMScheduler().config
+LATENT_CONFIG = diffusers.PNDMScheduler(beta_schedule="scaled_linear").config
 
 
 def race(name, ours, stock=None, repeats=30, per=1):
@@ -67,6 +70,9 @@ def tensor_rows(shape):
         return (errors.mean(dim=list(range(1, errors.ndim))) * weights).mean()
 
     yield race(f"step {shape}", stepping(ours, shape), stepping(diffusers.DPMSolverMultistepScheduler(), shape), per=20)
+    for steps in (8, 20):
+        pair = ds.LogSNRScheduler.from_config(LATENT_CONFIG), diffusers.DPMSolverMultistepScheduler()
+        yield race(f"latent step of {steps} {shape}", *(stepping(s, shape, steps) for s in pair), per=steps)
     yield race(f"add_noise {shape}", *(lambda s=s: s.add_noise(images, noise, timesteps) for s in (ours, stock)), 300)
     # DDPMScheduler takes no fractions. EulerDiscreteScheduler does, but only those of its grid.
     cosine, euler = ds.ShiftedCosineScheduler(), diffusers.EulerDiscreteScheduler()
@@ -108,9 +114,14 @@ def other_rows(folder):
     yield race("from_config", *(lambda s=s: type(s).from_config(CONFIG) for s in (ours, stock)))
     for steps in (20, 1000):
         yield race(f"set_timesteps({steps})", *(lambda s=s, n=steps: s.set_timesteps(n) for s in (ours, stock)))
+        anew = partial(lambda n: plan_run.cache_clear() or ours.set_timesteps(n), steps)
+        yield race(f"set_timesteps({steps}), first time", anew, partial(stock.set_timesteps, steps))
     yield race("save_pretrained", *(lambda s=s: s.save_pretrained(folder / "scheduler") for s in (ours, stock)))
     yield loading_row(folder, 32, "png")
     yield loading_row(folder, 512, "jpg")
+
+
+def command_rows(folder):
     yield race(
         "import", python("-c", "import diffusers_schedules"), python("-c", "from diffusers import DDPMPipeline"), 3
     )
@@ -129,12 +140,13 @@ def other_rows(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tensors_only", action="store_true", help="Only step, add_noise and the loss.")
+    parser.add_argument("--commands", action="store_true", help="Also time the import and each command.")
+    commands = parser.parse_args().commands
     torch.set_num_threads(1)
     rows = [row for shape in SHAPES for row in tensor_rows(shape)]
-    if not parser.parse_args().tensors_only:
-        with tempfile.TemporaryDirectory() as folder:
-            rows += other_rows(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        rows += other_rows(Path(folder))
+        rows += command_rows(Path(folder)) if commands else []
     print_table(["feature", "ours, µs", "diffusers, µs", "ratio"], rows)
     write_result(RESULTS / f"speed-{DEVICE}.json", {"rows": rows})
 

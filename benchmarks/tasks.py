@@ -76,7 +76,10 @@ def dit():
         checkpointing_steps=100,
         post_hoc_ema=True,
     )
-    pipe, wanted = DiffusionPipeline.from_pretrained(folder, vae=vae).to(DEVICE), torch.arange(SAMPLES) % CLASSES
+    # diffusers loads no autoencoder of a class of our own.
+    pipe, wanted = DiffusionPipeline.from_pretrained(folder, vae=None), torch.arange(SAMPLES) % CLASSES
+    pipe.vae = vae
+    pipe.to(DEVICE)
 
     def draw(guidance):
         call = {"guidance_scale": guidance, "num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}

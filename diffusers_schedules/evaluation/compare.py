@@ -19,6 +19,7 @@ from diffusers_schedules.interop.rivals import stock_rivals
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.interop.stock import CONSISTENCY
 from diffusers_schedules.interop.tuned import TunedScheduler
+from diffusers_schedules.interop.units import Units
 from diffusers_schedules.tuning.errors import rmse
 
 REFERENCE_STEPS = 64
@@ -46,7 +47,9 @@ class _Sampler:
         output = self.pipe(**self.conditions.of(numbers), **form, num_inference_steps=steps, generator=generators)
         samples = torch.as_tensor(output[0]).float().cpu()
         is_picture = samples.ndim >= 4 and next(iter(output.keys())) in ("images", "frames", "videos")
-        return 2 * samples.movedim(-1, -3) - 1 if is_picture else samples
+        if is_picture:
+            return 2 * samples.movedim(-1, -3) - 1
+        return units.standardised(samples) if (units := Units.of(self.pipe.config)) else samples
 
     def result(self, name: str, kind: Kind, scheduler: SchedulerMixin, steps: int, converged: Tensor) -> Result:
         start = time.perf_counter()

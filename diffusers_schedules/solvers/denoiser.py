@@ -10,7 +10,7 @@ from torch import Tensor
 from diffusers_schedules.schedules.noise_model import NoiseModel
 from diffusers_schedules.schedules.predictions import Prediction, without_variance
 
-# `model(sample, timesteps, **conditioning)` gives a tensor, or a tuple or diffusers output that starts with one.
+# `model(sample, timesteps, **conditioning)` gives a tensor, a tuple that starts with one, or a `.sample`.
 Model = Callable[..., Tensor | Sequence[Tensor]]
 
 
@@ -40,7 +40,9 @@ class Denoiser(Protocol):
 
 def call_model(model: Model, sample: Tensor, timesteps: Tensor, **conditioning: object) -> Tensor:
     output = model(sample, timesteps, **conditioning)
-    return output if isinstance(output, Tensor) else output[0]
+    if isinstance(output, Tensor):
+        return output
+    return output.sample if hasattr(output, "sample") else output[0]
 
 
 @dataclass(frozen=True)

@@ -86,3 +86,10 @@ def test_img2img_runs_must_all_start_at_one_level():
     assert [comparison.best(10, kind).calls for kind in ("own", "default")] == [7, 6]
     with pytest.raises(ValueError, match="strength"):
         ds.compare(pipe, 8, **QUICK, **arguments)
+
+
+def test_arrays_are_compared_in_standard_units(tmp_path):
+    data = torch.randn(8, 2, 8, 8) * torch.tensor([1.0, 1000])[:, None, None]
+    folder = ds.train(data=data, max_train_steps=1, eval_batch_size=0, output_dir=str(tmp_path))
+    converged = ds.compare(diffusers.DiffusionPipeline.from_pretrained(folder), 3, stock=False, **QUICK).converged
+    assert converged.std((0, 2, 3)).tolist() == pytest.approx([1, 1], abs=0.5)

@@ -2,6 +2,7 @@ import copy
 import math
 import warnings
 from itertools import pairwise, product
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -318,3 +319,9 @@ def test_the_default_beats_stock_schedulers_on_clocks_that_it_was_not_chosen_on(
     errors = [rms(loop(scheduler, MIXTURE.model(ours), noise, steps) - truth) for scheduler in (ours, stock)]
     # Five steps are placed and damped for guidance, which this model has none of.
     assert errors[0] < (0.9 if steps == 5 else 0.7) * errors[1]
+
+
+def test_a_network_may_return_any_object_with_a_sample():
+    scheduler, noise = ds.LogSNRScheduler(), torch.randn(2, 3)
+    wrapped = ds.sample(lambda x, t: SimpleNamespace(sample=x.sin()), scheduler, noise, 4).value
+    assert_close(wrapped, ds.sample(lambda x, t: x.sin(), scheduler, noise, 4).value)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 
 from diffusers_schedules import plugins
 from diffusers_schedules.evaluation.loading import from_any_config, load_pipeline, load_scheduler
@@ -70,11 +71,11 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace a file that this package did not draw.")
 
 
-def open_model(args: argparse.Namespace) -> Any:
+def open_model(args: argparse.Namespace) -> DiffusionPipeline:
     return load_pipeline(args.model, args.device, DTYPES[args.dtype], args.ema_length)
 
 
-def swap_scheduler(pipe: Any, args: argparse.Namespace) -> int:
+def swap_scheduler(pipe: DiffusionPipeline, args: argparse.Namespace) -> int:
     """Put the chosen scheduler in, and return the step count to use."""
     options = {name: value for name in ("solver", "grid") if (value := getattr(args, name))}
     # A tuned sampler has a solver and grid of its own, which would hide the user's.

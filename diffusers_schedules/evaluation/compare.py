@@ -101,7 +101,7 @@ def compare(
     """Run the model's scheduler, the stock ones that suit it, our default and a tuned one on the same noise.
 
     Args:
-        pipe: Any supported pipeline. It is left as it was.
+        pipe: DiffusionPipeline supported pipeline. It is left as it was.
         num_inference_steps: One or more step counts.
         tuned: What `tune` returned. By default the pipeline's scheduler, if that is a tuned one.
         stock: False leaves the stock schedulers out, which take most of the time.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import UNet2DModel
+from diffusers import DiffusionPipeline, UNet2DModel
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
@@ -26,7 +26,7 @@ from diffusers_schedules.training.arrays import ArrayFormat, is_array
 from diffusers_schedules.training.batches import collated
 from diffusers_schedules.training.codecs import Codec, LatentCodec
 from diffusers_schedules.training.columns import BLANKS
-from diffusers_schedules.training.images import ImageFormat
+from diffusers_schedules.training.images import ImageFormat, Record
 from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.sources import Source, Stream, chunks, pick, spread_sample
 
@@ -61,7 +61,7 @@ def to_images(pixels: Tensor) -> list[Image.Image]:
     return [Image.fromarray(array[..., 0] if array.shape[2] == 1 else array) for array in arrays]
 
 
-def _real_batches(source: Source, count: int, batch_size: int, seed: int) -> Iterable[list[Any]]:
+def _real_batches(source: Source, count: int, batch_size: int, seed: int) -> Iterable[list[Record]]:
     if isinstance(source, Stream):
         return chunks(source, count, batch_size)
     indices = np.random.default_rng(seed).permutation(len(source))[:count].tolist()
@@ -83,7 +83,12 @@ def _array_features(samples: Tensor) -> Tensor:
 
 
 def _model_losses(
-    pipe: Any, real: RealImages, form: ImageFormat | ArrayFormat, likelihood_images: int, batch_size: int, seed: int
+    pipe: DiffusionPipeline,
+    real: RealImages,
+    form: ImageFormat | ArrayFormat,
+    likelihood_images: int,
+    batch_size: int,
+    seed: int,
 ) -> dict[str, Any]:
     """In what the network sees, without a class."""
     pipe = pipe if isinstance(pipe, LogSNRModelPipeline) else LogSNRModelPipeline(pipe.scheduler, pipe.unet, None, None)
@@ -95,7 +100,7 @@ def _model_losses(
         no_class = None if pipe.no_class is None else torch.full((len(sample),), pipe.no_class, device=device)
         return network(sample, timesteps, no_class).sample
 
-    def samples_of(records: list[Any]) -> Tensor:
+    def samples_of(records: list[Record]) -> Tensor:
         parts = (collated(form, records[start : start + batch_size]) for start in range(0, len(records), batch_size))
         return torch.cat([codec.encode(part, torch.zeros_like) for part in parts]).to(network.dtype)
 
@@ -113,7 +118,7 @@ def _model_losses(
 
 
 def _picture_features(
-    made: Iterable[Any], records: Iterable[list[Any]], real: RealImages, features: Features
+    made: Iterable[Any], records: Iterable[list[Record]], real: RealImages, features: Features
 ) -> tuple[Tensor, Tensor, ImageFormat]:
     """Of the samples, and of real images at the samples' size."""
     found = []
@@ -124,7 +129,7 @@ def _picture_features(
 
 
 def _arrays_features(
-    made: Iterable[np.ndarray], records: Iterable[list[Any]], units: Units | None
+    made: Iterable[np.ndarray], records: Iterable[list[Record]], units: Units | None
 ) -> tuple[Tensor, Tensor, ArrayFormat]:
     found = []
     for arrays in map(torch.from_numpy, made):
@@ -134,7 +139,7 @@ def _arrays_features(
 
 
 def evaluate(
-    pipe: Any,
+    pipe: DiffusionPipeline,
     data: TrainingSettings | str | Path | None = None,
     *,
     num_images: int = 1000,

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 
 from diffusers_schedules import plugins
 from diffusers_schedules.checks import check_choice, check_count, suggestion
 from diffusers_schedules.interop.config import is_ours
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
+from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.training.averages import load_ema
 from diffusers_schedules.training.configs import run_config
@@ -23,7 +25,7 @@ from diffusers_schedules.training.run_folder import INDEX_FILE, LORA_FILE, NETWO
 from diffusers_schedules.training.specs import parse_spec
 
 
-def from_any_config(config: Mapping[str, Any], **options: Any) -> LogSNRScheduler:
+def from_any_config(config: Config, **options: Any) -> LogSNRScheduler:
     """The class of ours that wrote `config`, or `LogSNRScheduler` for a stock one."""
     writers = [entry.name for entry in plugins.entries("scheduler") if entry.attr == config.get("_class_name")]
     scheduler_class = plugins.scheduler_class(writers[0]) if writers and is_ours(config) else LogSNRScheduler
@@ -104,7 +106,7 @@ def load_pipeline(
     return pipe.to(_device(device))
 
 
-def class_numbers(pipe: Any, labels: Sequence[Any]) -> list[Any]:
+def class_numbers(pipe: DiffusionPipeline, labels: Sequence[Any]) -> list[Any]:
     """Text is a class's name. Digits count as a position only if no class is named by digits."""
     names = {unicodedata.normalize("NFC", name): at for name, at in (pipe.config.get("class_names") or {}).items()}
     numbered = any(name.removesuffix(".0").isdecimal() for name in names)
@@ -121,7 +123,7 @@ def class_numbers(pipe: Any, labels: Sequence[Any]) -> list[Any]:
 
 
 def generate(
-    pipe: Any,
+    pipe: DiffusionPipeline,
     count: int,
     batch_size: int,
     seed: int,

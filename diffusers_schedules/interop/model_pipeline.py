@@ -1,7 +1,7 @@
 """The pipeline of a trained network that is no pixel UNet: a transformer, or a model of latents or of arrays."""
 
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 import numpy as np
 from diffusers import ModelMixin, SchedulerMixin
@@ -17,7 +17,7 @@ from diffusers_schedules.solvers.error_control import Report
 SHOWN_DEVIATIONS = 2.5
 
 
-def downscale_of(vae: Any) -> int:
+def downscale_of(vae: ModelMixin) -> int:
     """How many pixels a latent has along each side."""
     return getattr(vae, "spatial_compression_ratio", None) or 2 ** (len(vae.config.block_out_channels) - 1)
 
@@ -72,7 +72,7 @@ class LogSNRModelPipeline(LogSNRPipeline):
         self.register_to_config(data_mean=data_mean, data_std=data_std, arrays=arrays)
 
     @property
-    def network(self) -> Any:
+    def network(self) -> ModelMixin:
         return self.transformer if self.unet is None else self.unet
 
     @property

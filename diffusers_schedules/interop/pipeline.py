@@ -1,10 +1,10 @@
 """A small pipeline for what diffusers' own cannot run: error control, NCSN++, and a class-conditional UNet."""
 
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 import torch
-from diffusers import DiffusionPipeline, ImagePipelineOutput, SchedulerMixin, UNet2DModel
+from diffusers import DiffusionPipeline, ImagePipelineOutput, ModelMixin, SchedulerMixin, UNet2DModel
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
@@ -46,7 +46,7 @@ class LogSNRPipeline(DiffusionPipeline):
         self.register_to_config(class_names=class_names)
 
     @property
-    def network(self) -> Any:
+    def network(self) -> ModelMixin:
         return self.unet
 
     @property

@@ -1,9 +1,8 @@
 """Data in its own units. The network sees each channel standardised, and a config keeps the mean and deviation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from diffusers_schedules.interop import sampling
 from diffusers_schedules.interop.sampling import Solution
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
+from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.solvers.denoiser import Model
 
 
@@ -22,7 +22,7 @@ class Units:
     std: tuple[float, ...]
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Units | None":
+    def of(cls, config: Config) -> "Units | None":
         return cls(tuple(config["data_mean"]), tuple(config["data_std"])) if config.get("data_std") else None
 
     def config(self) -> dict[str, list[float]]:

@@ -163,7 +163,8 @@ def _rows(plan: Plan) -> tuple[list[Row], list[tuple[Sequence[float], Limited]]]
     conversions = torch.stack([*scales.x0(), *seen.x0(), *seen.noise()], dim=1).tolist()
     depth = max(len(step.history) for step in steps)
     # Entries are scaled so that their factor on the output is 1, which saves a pass over memory.
-    sizes, rows, limits = [0.0] * depth, [], []
+    sizes, rows = [0.0] * depth, []
+    limits: list[tuple[Sequence[float], Limited]] = []
     for step, now, then, conversion in zip(steps, levels, levels[1:], conversions):
         *raw_x0, x0_sample, x0_output, noise_sample, noise_output = conversion
         entry_sample = step.remember[0] * x0_sample + step.remember[1] * noise_sample

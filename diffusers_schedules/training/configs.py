@@ -6,7 +6,6 @@ choose, and "partition" says how the data was divided.
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +13,7 @@ from typing import Any, get_args
 import yaml
 
 from diffusers_schedules.checks import check_keywords
+from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.training import format_1
 from diffusers_schedules.training.settings import TrainingSettings
 
@@ -37,11 +37,11 @@ def type_of(setting: Field) -> type:
     return (get_args(setting.type) or (setting.type,))[0]
 
 
-def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+def write_config(folder: Path, config: Config) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _is_format_1(config: Mapping[str, Any]) -> bool:
+def _is_format_1(config: Config) -> bool:
     """It was written with every setting of its time, which no person's file has."""
     return "bit_depth" not in config and len(config) >= 66 and bool(config.get("max_train_steps"))
 
@@ -122,6 +122,6 @@ def read_config(path: Path) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None and value != derived.get(name)}
 
 
-def overridden(config: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(config: Config, flags: Config) -> dict[str, Any]:
     displaced = {name for flag in flags for name in DISPLACES.get(flag, ())}
     return {name: value for name, value in config.items() if name not in displaced} | dict(flags)

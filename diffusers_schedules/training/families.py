@@ -1,9 +1,10 @@
 """What differs between the text-to-image families: their prompts' embeddings, and how their network is called."""
 
 from inspect import signature
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
+from diffusers import DiffusionPipeline, ModelMixin
 from torch import Tensor
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
@@ -20,7 +21,7 @@ class StableDiffusion:
     # The place of each embedding in what `encode_prompt` returns.
     returned: ClassVar[dict[str, int]] = {"prompt_embeds": 0}
 
-    def __init__(self, pipe: Any) -> None:
+    def __init__(self, pipe: DiffusionPipeline) -> None:
         self.pipe, self.model = pipe, getattr(pipe, self.component)
 
     @property
@@ -43,7 +44,9 @@ class StableDiffusion:
         found = self.pipe.encode_prompt(prompt=captions, device=device, num_images_per_prompt=1, **options)
         return {name: found[place] for name, place in self.returned.items()}
 
-    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(
+        self, model: ModelMixin, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None
+    ) -> Tensor:
         """`given` holds the embeddings, and each example's `frames`."""
         return model(sample, timesteps, given["prompt_embeds"]).sample
 
@@ -71,7 +74,9 @@ class StableDiffusionXL(StableDiffusion):
                 embeddings[[not caption for caption in captions]] = 0
         return found
 
-    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(
+        self, model: ModelMixin, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None
+    ) -> Tensor:
         added = {"text_embeds": given["pooled_prompt_embeds"], "time_ids": given["frames"]}
         return model(sample, timesteps, given["prompt_embeds"], added_cond_kwargs=added).sample
 
@@ -86,7 +91,9 @@ class StableDiffusion3(StableDiffusion):
     def patch_size(self) -> int:
         return self.model.config.patch_size
 
-    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(
+        self, model: ModelMixin, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None
+    ) -> Tensor:
         return model(sample, given["prompt_embeds"], given["pooled_prompt_embeds"], timesteps).sample
 
 
@@ -108,7 +115,9 @@ class Flux(StableDiffusion):
     def takes_guidance(self) -> bool:
         return self.model.config.guidance_embeds
 
-    def call(self, model: Any, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None) -> Tensor:
+    def call(
+        self, model: ModelMixin, sample: Tensor, timesteps: Tensor, given: Embeddings, guidance: float | None
+    ) -> Tensor:
         pipe, text, (height, width) = self.pipe, given["prompt_embeds"], sample.shape[2:]
         packed = model(
             hidden_states=pipe._pack_latents(sample.contiguous(), *sample.shape),
@@ -135,5 +144,5 @@ FAMILIES = {
 }
 
 
-def family_of(pipe: Any) -> Family | None:
+def family_of(pipe: DiffusionPipeline) -> Family | None:
     return next((FAMILIES[cls.__name__](pipe) for cls in type(pipe).__mro__ if cls.__name__ in FAMILIES), None)

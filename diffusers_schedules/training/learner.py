@@ -41,7 +41,7 @@ class _Step(nn.Module):
                 self.call, mode="reduce-overhead" if graphs and fixed else None, dynamic=not fixed
             )
 
-    def forward(self, samples: Tensor, **arguments: Any) -> Tensor:
+    def forward(self, samples: Tensor, **arguments: object) -> Tensor:
         self.objective.scheduler = self.noise_by_size.get(samples.shape[2:], self.scheduler)  # type: ignore[assignment]
         try:
             return self.objective(self.call, samples, **arguments)

@@ -5,7 +5,7 @@ import html
 import json
 import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, Literal
+from typing import Literal
 
 from huggingface_hub import ModelCardData
 
@@ -29,7 +29,7 @@ def hub_id(name: str | None) -> str | None:
     return name if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) else None
 
 
-def _is_local(key: str, value: Any) -> bool:
+def _is_local(key: str, value: object) -> bool:
     if not isinstance(value, str):
         return False
     if key.endswith("name_or_path"):

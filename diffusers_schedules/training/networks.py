@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DDPMPipeline, UNet2DModel
+from diffusers import DDPMPipeline, DiffusionPipeline, ModelMixin, SchedulerMixin, UNet2DModel
 from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -32,11 +32,11 @@ class Network(ABC):
     def __call__(self, sample: Tensor, timesteps: Tensor, **conditioning: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def pictures(self, scheduler: Any, **call: Any) -> list[Image.Image]:
+    def pictures(self, scheduler: SchedulerMixin, **call: Any) -> list[Image.Image]:
         """Samples from the model as it is now; none if they cannot be shown."""
 
     @abstractmethod
-    def save(self, folder: Path, scheduler: Any) -> None:
+    def save(self, folder: Path, scheduler: SchedulerMixin) -> None:
         """Write what users load."""
 
     def to(self, device: torch.device) -> None:
@@ -67,7 +67,7 @@ class OwnNetwork(Network):
             raise ValueError(f"The model's output is {found}; return a tensor of its input's, {tuple(sample.shape)}.")
         return output
 
-    def pictures(self, scheduler: Any, **call: Any) -> list[Image.Image]:
+    def pictures(self, scheduler: SchedulerMixin, **call: Any) -> list[Image.Image]:
         if len(self.shape) != 3:
             return []
         labels, device = call.pop("class_labels", None), self.codec.device
@@ -78,7 +78,7 @@ class OwnNetwork(Network):
             return previews(self.codec.decode(made))
         return previews(made, standardised=self.codec.units is not None)
 
-    def save(self, folder: Path, scheduler: Any) -> None:
+    def save(self, folder: Path, scheduler: SchedulerMixin) -> None:
         # Copies, so that tied weights keep all their names and plain `load_state_dict` takes the file.
         weights = self.model.state_dict().items()
         save_file({name: value.to("cpu", copy=True).contiguous() for name, value in weights}, folder / NETWORK_FILE)
@@ -96,7 +96,7 @@ class OwnNetwork(Network):
 class StockNetwork(Network):
     """A `UNet2DModel` or a `DiTTransformer2DModel`, saved in a pipeline. `arrays` says that it learns no pictures."""
 
-    def __init__(self, model: Any, codec: Codec, classes: dict[str, int], arrays: bool) -> None:
+    def __init__(self, model: ModelMixin, codec: Codec, classes: dict[str, int], arrays: bool) -> None:
         self.model, self.codec, self.classes, self.arrays = model, codec, classes, arrays
         self.is_unet, config = isinstance(model, UNet2DModel), model.config
         if self.is_unet:
@@ -120,7 +120,7 @@ class StockNetwork(Network):
             conditioning = {"class_labels": torch.ones(len(sample), dtype=torch.long, device=sample.device)}
         return self.model(sample, timesteps, **conditioning).sample
 
-    def _pipeline(self, scheduler: Any) -> LogSNRPipeline:
+    def _pipeline(self, scheduler: SchedulerMixin) -> LogSNRPipeline:
         codec, names = self.codec, self.classes or None
         if self.is_unet and codec.vae is None and not self.arrays:
             return LogSNRPipeline(self.model, scheduler, names)
@@ -128,10 +128,10 @@ class StockNetwork(Network):
         units: dict[str, Any] = codec.units.config() if codec.units else {}
         return LogSNRModelPipeline(scheduler, unet, transformer, codec.vae, names, arrays=self.arrays, **units)
 
-    def pictures(self, scheduler: Any, **call: Any) -> list[Image.Image]:
+    def pictures(self, scheduler: SchedulerMixin, **call: Any) -> list[Image.Image]:
         return self._pipeline(scheduler)(output_type="pil", **call).images
 
-    def save(self, folder: Path, scheduler: Any) -> None:
+    def save(self, folder: Path, scheduler: SchedulerMixin) -> None:
         pipe = self._pipeline(scheduler)
         if type(pipe) is LogSNRPipeline and not self.classes and self.model.config.time_embedding_type != "fourier":
             pipe = DDPMPipeline(self.model, scheduler)
@@ -160,14 +160,14 @@ class TextNetwork(Network):
     def __call__(self, sample: Tensor, timesteps: Tensor, **conditioning: Tensor) -> Tensor:
         return self.family.call(self.model, sample, timesteps, conditioning, self.guidance)
 
-    def _pipeline(self, **parts: Any) -> Any:
+    def _pipeline(self, **parts: object) -> DiffusionPipeline:
         """A twin, so that a pipeline that the user passed keeps its own parts."""
         pipe = copy.copy(self.family.pipe)
         pipe.register_modules(**{name: part for name, part in parts.items() if name in pipe.config})
         pipe.set_progress_bar_config(disable=True)
         return pipe
 
-    def pictures(self, scheduler: Any, **call: Any) -> list[Image.Image]:
+    def pictures(self, scheduler: SchedulerMixin, **call: Any) -> list[Image.Image]:
         # The pipeline would take the device of a text encoder for its own.
         pipe = self._pipeline(scheduler=scheduler, **dict.fromkeys((*TEXT_ENCODERS, "safety_checker", "image_encoder")))
         call = {name: value for name, value in call.items() if name in signature(pipe.__call__).parameters}
@@ -177,7 +177,7 @@ class TextNetwork(Network):
         samples = self.family.unpacked(latents, (height, width)).float()
         return previews(torch.cat([self.codec.decode(one) for one in samples.split(1)]))
 
-    def save(self, folder: Path, scheduler: Any) -> None:
+    def save(self, folder: Path, scheduler: SchedulerMixin) -> None:
         if not self.is_lora:
             self._pipeline(scheduler=scheduler).save_pretrained(folder)
             return

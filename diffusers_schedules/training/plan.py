@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from diffusers import SchedulerMixin
 
 from diffusers_schedules.interop.units import Units
 from diffusers_schedules.losses.training_noise import TrainingNoise
@@ -37,8 +38,8 @@ class RunPlan:
     data: Data
     batches: Batches
     task: Task
-    scheduler: Any
-    saved_scheduler: Any
+    scheduler: SchedulerMixin
+    saved_scheduler: SchedulerMixin
     noise_by_size: dict[tuple[int, ...], TrainingNoise]
 
     @property
@@ -121,7 +122,9 @@ def _batches(settings: TrainingSettings, data: Data, task: Task, team: Team) -> 
     )
 
 
-def _noise_by_size(batches: Batches, parts: Parts, task: Task, scheduler: Any) -> dict[tuple[int, ...], TrainingNoise]:
+def _noise_by_size(
+    batches: Batches, parts: Parts, task: Task, scheduler: SchedulerMixin
+) -> dict[tuple[int, ...], TrainingNoise]:
     if not (batches.buckets or (parts.family and scheduler.spec.flow.dynamic)):
         return {}
     sizes = batches.buckets.sizes if batches.buckets else [task.codec.form.shape[1:]]

@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline, SchedulerMixin
 
 from diffusers_schedules import plugins
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
@@ -146,11 +147,11 @@ def with_noise_scales(settings: TrainingSettings, data: Data, parts: Parts, task
     return with_defaults(settings, base_resolution=BASE_RESOLUTION) if shifts else settings
 
 
-def reads_sigma_data(scheduler: Any) -> bool:
+def reads_sigma_data(scheduler: SchedulerMixin) -> bool:
     return scheduler.prediction.process == "ve" or "edm" in scheduler.prediction.prediction_type
 
 
-def build_scheduler(settings: TrainingSettings, parts: Parts, task: Task) -> Any:
+def build_scheduler(settings: TrainingSettings, parts: Parts, task: Task) -> SchedulerMixin:
     scheduler_class, size = _scheduler_class(settings), task.shape[1:]
     if issubclass(scheduler_class, TunedScheduler):
         raise ValueError("A tuned scheduler only samples; train with another, then run `tune`.")
@@ -169,7 +170,7 @@ def build_scheduler(settings: TrainingSettings, parts: Parts, task: Task) -> Any
     }
     options = {name: value for name, value in (flags | given).items() if value is not None}
 
-    def build() -> Any:
+    def build() -> SchedulerMixin:
         if parts.pipe is None:
             return scheduler_class(**options)
         return scheduler_class.from_config(parts.pipe.scheduler.config, **options)
@@ -186,7 +187,7 @@ def build_scheduler(settings: TrainingSettings, parts: Parts, task: Task) -> Any
     return scheduler
 
 
-def noise_at(size: tuple[int, int], parts: Parts, task: Task, scheduler: Any) -> TrainingNoise:
+def noise_at(size: tuple[int, int], parts: Parts, task: Task, scheduler: SchedulerMixin) -> TrainingNoise:
     """The levels to draw for samples of this (height, width), on the one clock that the network knows."""
     training, nominal = scheduler.training, math.sqrt(math.prod(task.shape[1:]))
     if parts.family and scheduler.spec.flow.dynamic:
@@ -197,7 +198,7 @@ def noise_at(size: tuple[int, int], parts: Parts, task: Task, scheduler: Any) ->
     return replace(training, fixed=Truncated.within(Shifted(training.fixed, shift), *training.model.log_snr_range))
 
 
-def build_objective(settings: TrainingSettings, scheduler: Any, resuming: bool) -> DiffusionLoss:
+def build_objective(settings: TrainingSettings, scheduler: SchedulerMixin, resuming: bool) -> DiffusionLoss:
     callbacks, unread = [], {"snr_gamma"} | (set() if resuming or reads_sigma_data(scheduler) else {"sigma_data"})
     for name, options in [] if settings.callback == "none" else parse_specs(str(settings.callback)):
         takes = signature(plugins.callback_class(name)).parameters.keys() - options.keys()
@@ -214,7 +215,9 @@ def build_objective(settings: TrainingSettings, scheduler: Any, resuming: bool) 
     return DiffusionLoss(scheduler, callbacks, plugin_spec(settings.noise_sampler))
 
 
-def scheduler_to_save(settings: TrainingSettings, scheduler: Any, pretrained: Any) -> Any:
+def scheduler_to_save(
+    settings: TrainingSettings, scheduler: SchedulerMixin, pretrained: DiffusionPipeline
+) -> SchedulerMixin:
     """A fine-tuned pipeline keeps the scheduler it came with, unless the run asked for something else."""
     changes = (settings.prediction_type, settings.ddpm_beta_schedule, settings.ddpm_num_steps, settings.schedule)
     unchanged = settings.scheduler == "log-snr" and not any(changes) and not settings.rescale_betas_zero_snr

@@ -45,7 +45,7 @@ class RunFolder:
             # Without a ledger nothing may be deleted.
             return {}
 
-    def _record(self, **entries: Any) -> None:
+    def _record(self, **entries: object) -> None:
         text = json.dumps(self._ledger() | entries, indent=2)
         self.publish(lambda folder: (folder / LEDGER_FILE).write_text(text))
 

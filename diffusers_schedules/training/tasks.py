@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from torch import Tensor
 
 from diffusers_schedules.interop.units import Units
@@ -143,7 +144,7 @@ def _conditioner(settings: TrainingSettings, parts: Parts, data: Data, device: t
     return Classes(device, _classes(settings, parts, data)) if settings.class_conditional else Conditioner(device)
 
 
-def _stock_model(settings: TrainingSettings, parts: Parts, shape: tuple[int, ...], classes: int) -> Any:
+def _stock_model(settings: TrainingSettings, parts: Parts, shape: tuple[int, ...], classes: int) -> ModelMixin:
     channels, height, width = shape
     size = height if height == width else (height, width)
     config = parts.stock_config or unet_config(str(settings.model_size), size, channels)

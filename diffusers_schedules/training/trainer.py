@@ -11,7 +11,7 @@ from threading import Event
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModelMixin
 from tqdm.auto import tqdm
 
 from diffusers_schedules.training import recipe
@@ -200,7 +200,12 @@ def _given(settings: TrainingSettings, named: Collection[str]) -> set[str]:
 
 
 def train(
-    settings: TrainingSettings | None = None, *, model: Any = None, data: Any = None, vae: Any = None, **overrides: Any
+    settings: TrainingSettings | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    vae: ModelMixin | None = None,
+    **overrides: Any,
 ) -> Path:
     """Train with `settings`, or with their fields as keywords, and return the output folder.
 

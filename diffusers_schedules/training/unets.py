@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffusers import DiTTransformer2DModel, UNet2DModel
+from diffusers import DiTTransformer2DModel, ModelMixin, UNet2DModel
 from torch import nn
 
 WIDTHS = {"small": (16, 32, 64, 64, 64), "base": (128, 128, 256, 256, 512, 512)}
@@ -27,7 +27,7 @@ def unet_config(size: str, resolution: int | tuple[int, int], channels: int) -> 
     }
 
 
-def _zeroed(model: Any, *endings: str) -> Any:
+def _zeroed(model: ModelMixin, *endings: str) -> ModelMixin:
     """Every residual branch and the output start at zero, so training begins from a shallow, well-scaled network."""
     for name, module in model.named_modules():
         if name.endswith(endings):

@@ -33,7 +33,7 @@ STOCK = {
     "UniPC 3 Karras": (UniPCMultistepScheduler, THIRD | KARRAS),
     "DEIS": (DEISMultistepScheduler, {"timestep_spacing": "linspace"}),
 }
-CALLS, TUNED_CALLS, REFERENCE_CALLS = (5, 10, 20), (4, 5, 10), 48
+CALLS, REFERENCE_CALLS = (5, 10, 20), 48
 # Neither tuning nor the choice of defaults used these seeds.
 FIRST_SEED = 20_000
 TIMED_IMAGES = 8
@@ -166,7 +166,8 @@ def main():
     parser.add_argument("--feature_model", default=FEATURE_MODEL)
     parser.add_argument("--noises", type=int, default=64)
     parser.add_argument("--screen", type=int, help="Rank the stock configurations on this many noises first.")
-    parser.add_argument("--large_budget", type=int, help="Also tune with this budget.")
+    parser.add_argument("--budget", type=int, default=5000, help="Tuning's.")
+    parser.add_argument("--tuned_calls", type=int, nargs="+", default=[5], help="The picture needs 5 among them.")
     parser.add_argument("--no_tuning", action="store_true")
     args = parser.parse_args()
     args.name = args.name or Path(args.model).name
@@ -177,13 +178,8 @@ def main():
     rows += [bench.errors("default", bench.default, calls, args.noises) for calls in CALLS]
     seconds = {"image, UniPC at 10": bench.seconds_per_image(bench.stock("UniPC"), 10)}
     if not args.no_tuning:
-        for group in ([4, 10], [5]):
-            tuned, seconds[f"tuning for {group}"] = bench.tuned(group, None)
-            rows += [bench.errors("tuned", tuned, calls, args.noises) for calls in group]
-        seconds["image, tuned at 5"] = bench.seconds_per_image(tuned, 5)
-    if args.large_budget:
-        name, (tuned, _) = f"tuned, budget {args.large_budget}", bench.tuned(TUNED_CALLS, args.large_budget)
-        rows += [bench.errors(name, tuned, calls, args.noises) for calls in TUNED_CALLS]
+        tuned, seconds["tuning"] = bench.tuned(args.tuned_calls, args.budget)
+        rows += [bench.errors("tuned", tuned, calls, args.noises) for calls in args.tuned_calls]
     rows.sort(key=lambda row: row["calls"])
     check = bench.errors(
         "check", bench.stock("DPM++ 3M Karras" if bench.default.config.source else "DPM++ 3M"), 80, screen

@@ -127,7 +127,8 @@ class _Tuner:
         if "height" not in self.driver.conditions.takes and first < blind - 1 and noise_scale == 1:
             # The first call gets the raw noise but is told of less, and then shows far more of the image.
             first = max(first, blind - max(0, count - 5) ** 0.5 / 2)
-        steps = range(1, count) if self.driver.conditions.count and count <= MAX_ENTERED_STEPS else ()
+        prompted = self.driver.conditions.name in ("prompt", "prompt_embeds")
+        steps = range(1, count) if prompted and count <= MAX_ENTERED_STEPS else ()
         return [first, *(plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps)]
 
     def sampler(self, count: int) -> tuple[stored.Sampler, dict[str, float]]:

@@ -66,7 +66,7 @@ class Learner:
         calls, results = len(log_snr), surrogate.reference.results
         self.generator, self.cleanest = torch.Generator().manual_seed(0), cleanest
         self.first, self.levels = log_snr[:1], log_snr[1:].clone().requires_grad_()
-        self.gains, self.directions = torch.zeros(calls, FIXED_TERMS + calls, BANDS), []
+        self.gains, self.directions = torch.zeros(calls, FIXED_TERMS + calls, BANDS).float(), []
         rows = torch.randperm(len(results), generator=self.generator)[: LEAST_SQUARES_NUMBERS // results[0].numel() + 1]
         targets, scales = [*surrogate.reference.at(log_snr, rows)[0][1:], results[rows]], list[Tensor]()
         run = surrogate.calls(Fit(log_snr, self.gains), rows, surrogate.answers(log_snr, rows))
@@ -82,7 +82,7 @@ class Learner:
             sizes = torch.stack(call.memory.views(call.noise, change)).square().mean((1, 3, 4)).sqrt().flatten()
             scales.append(torch.cat([sizes.where(sizes > 0, scales[-1][-1] / 2 if scales else left), left]))
         self.floor = FLOOR * float(left) ** 2 + TINY
-        self.moves = [torch.zeros(directions.shape[2], requires_grad=True) for directions in self.directions]
+        self.moves = [directions.new_zeros(directions.shape[2], requires_grad=True) for directions in self.directions]
         self.refiners = None
         if refine:
             drawn = [initial_weights(len(sizes) // VIEWS, self.generator) for _ in range(calls)]

@@ -30,9 +30,9 @@ def _refiners(texts: list[str], calls: int, channels: int) -> Refiners:
 
 def _gains(text: str, calls: int, bands: int, refined: bool) -> Tensor:
     """The first refinement was a term only once it existed."""
-    known = torch.ones(calls, FIXED_TERMS + calls, dtype=torch.bool).tril(FIXED_TERMS)
+    known = stored.known_terms(calls)
     known[: 1 if refined else calls, FIXED_TERMS - 1] = False
-    gains = torch.zeros(*known.shape, BANDS)
+    gains = torch.zeros(*known.shape, BANDS).float()
     gains[known] = stored.decode(text).view(int(known.sum()), bands)
     return gains
 

@@ -82,7 +82,7 @@ def initial_weights(channels: int, generator: torch.Generator) -> Tensor:
     for gain, (outputs, inputs, side, _) in zip((*[1.7] * (len(shapes) - 1), 0), shapes):
         drawn = gain * (2 * torch.rand(outputs, inputs + 1, generator=generator) - 1) / inputs**0.5
         parts += [functional.pad(drawn[:, 1:, None, None], [side // 2] * 4).flatten(), drawn[:, 0]]
-    return torch.cat(parts)
+    return torch.cat(parts).float()
 
 
 class Refiners(NamedTuple):

@@ -61,7 +61,7 @@ class Spectrum:
 
     def from_coarse(self, coarse: Tensor) -> Tensor:
         """The picture that has no more than `coarse` in its spectrum."""
-        full = torch.zeros(self.band.shape, device=self.band.device)
+        full = torch.zeros_like(self.band, dtype=torch.float32)
         self.coarse(full).copy_(to_device(coarse, full.device).view_as(self.coarse(full)))
         return self.inverse(full)
 

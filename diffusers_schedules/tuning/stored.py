@@ -72,7 +72,7 @@ def decode(text: str, dtype: str = "<f4") -> Tensor:
     return values
 
 
-def _known_terms(calls: int) -> Tensor:
+def known_terms(calls: int) -> Tensor:
     """[step, term]: a step has gains only for the calls so far."""
     return torch.ones(calls, FIXED_TERMS + calls, dtype=torch.bool).tril(FIXED_TERMS)
 
@@ -81,7 +81,7 @@ def write_fit(fit: Fit) -> StoredFit:
     refiners = fit.refiners
     return {
         "log_snr": fit.log_snr.clamp(min=PURE_NOISE).tolist(),
-        "gains": encode(fit.gains[_known_terms(len(fit.gains))]),
+        "gains": encode(fit.gains[known_terms(len(fit.gains))]),
         "refiners": encode(torch.cat([refiners.weights, refiners.scales], dim=1), "<f2") if refiners else "",
     }
 
@@ -126,7 +126,7 @@ def _read_fit(entry: StoredFit, calls: int, channels: int) -> Fit:
     log_snr = torch.tensor([float(level) for level in entry["log_snr"]], dtype=torch.float64)
     if len(log_snr) != calls or not log_snr.isfinite().all() or not (log_snr.diff() > 0).all():
         raise ValueError(f"a fit does not have {calls} rising levels")
-    gains, known = torch.zeros(calls, FIXED_TERMS + calls, BANDS), _known_terms(calls)
+    gains, known = torch.zeros(calls, FIXED_TERMS + calls, BANDS).float(), known_terms(calls)
     gains[known] = decode(entry["gains"]).view(int(known.sum()), BANDS)
     if not entry["refiners"]:
         return Fit(log_snr, gains)

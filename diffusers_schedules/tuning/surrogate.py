@@ -48,7 +48,7 @@ class Response(NamedTuple):
         if generator is None:
             return answer
         # Another tile's error has the right spectrum, and nothing to do with this one.
-        signs = torch.randn(len(error), 1, 1, 1, generator=generator).sign()
+        signs = torch.randn(len(error), 1, 1, 1, generator=generator, dtype=error.dtype).sign()
         return answer + signs * (self.doubt[rows] * error).roll(1, 0)
 
 
@@ -74,7 +74,7 @@ class Surrogate:
     @staticmethod
     def blind(reference: Reference, spectrum: Spectrum, log_snr: Tensor) -> "Surrogate":
         """Before any real run: the model is taken to answer as it did on the reference."""
-        deaf = Response(torch.zeros(1, BANDS), torch.zeros(len(reference.results), 1, 1, 1))
+        deaf = Response(torch.zeros(1, BANDS).float(), 0 * mean_square(reference.results))
         opening = reference.at(log_snr[:1], slice(None))[1][0]
         return Surrogate(reference, spectrum, reference.samples[0], opening, [deaf] * (len(log_snr) - 1))
 

@@ -147,6 +147,16 @@ def test_a_fit_ends_inside_the_clip_range():
     assert tuned.report[3]["after"] < tuned.report[3]["before"] and result.abs().max() == 1
 
 
+def test_the_default_dtype_may_be_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        pipe, _, untuned = prepared("ddpm")
+        truth, plain, fitted = states(pipe, {}, (untuned, 24), (untuned, 2), (ds.tune(pipe, 2, **SMALL), 2))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert fitted.dtype == torch.float64 and rms(fitted - truth) < 0.6 * rms(plain - truth)
+
+
 def test_an_interrupted_run_leaves_the_pipeline_alone():
     pipe, _ = tiny.ddpm()
 

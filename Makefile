@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The release that the tests and benchmarks ran on. `make demo TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-OLDEST_TESTS := tests/interop tests/solvers tests/tuning tests/training/test_hub.py
+OLDEST_TESTS := tests/interop tests/solvers tests/tuning tests/evaluation tests/training/test_hub.py
 
 .PHONY: demo test lint oldest
 
@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/diffusers-schedules sample runs/demo --num_images 36 --output runs/demo.png
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ oldest: .venv/installed
 		diffusers==0.33.0 transformers==4.50.0 tokenizers==0.21.1 peft==0.15.0 huggingface-hub==0.30.2 \
 		accelerate==1.6.0 datasets==3.5.0 fsspec==2024.12.0 pyarrow==19.0.1
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -p xdist.plugin -n 2 -m "not hub" $(OLDEST_TESTS)
+		$(BIN)/pytest -p xdist.plugin -n 2 --dist worksteal -m "not hub" $(OLDEST_TESTS)
 
 .venv/installed: pyproject.toml entry_points.txt
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 
 import diffusers
 import huggingface_hub
@@ -57,6 +58,12 @@ def test_train_from_a_hub_data_set_push_and_load_by_id_in_a_fresh_process(tmp_pa
         assert any(learned["log_gains"])
 
 
+def only_this_machine(host, *arguments, look_up=socket.getaddrinfo, **options):
+    if host not in ("127.0.0.1", "localhost"):
+        pytest.fail(f"A request was meant for the stand-in, but is going to {host}")
+    return look_up(host, *arguments, **options)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with stand_in_hub(tmp_path / "home") as (server, variables):
@@ -65,6 +72,10 @@ def hub(tmp_path, monkeypatch):
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         for name, value in (settings | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
             monkeypatch.setattr(huggingface_hub.constants, name, value, raising=False)
+        # The client copies its address into these two when it is imported.
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        monkeypatch.setattr(socket, "getaddrinfo", only_this_machine)
         monkeypatch.setattr("diffusers_schedules.training.hub.LAST_WAITS", (0,))
         yield server
 

@@ -3,11 +3,9 @@
 import argparse
 from pathlib import Path
 
-from PIL import Image
-
 from diffusers_schedules.cli import arguments
 from diffusers_schedules.evaluation.compare import compare
-from diffusers_schedules.evaluation.files import check_output, save_picture
+from diffusers_schedules.evaluation.files import check_output, names_a_picture, save_picture
 from diffusers_schedules.evaluation.loading import class_numbers, load_scheduler
 from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.interop.tuned import TunedScheduler
@@ -26,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if Image.registered_extensions().get(args.output.suffix.lower()) not in Image.SAVE:
+    if not names_a_picture(args.output):
         raise ValueError(f"Cannot write {args.output} as an image; end `--output` with .png.")
     check_output(args.output, [args.prompt_file, args.scheduler], args.overwrite)
     tuned = None if args.scheduler is None else load_scheduler(args.scheduler)

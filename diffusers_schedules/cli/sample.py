@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 from diffusers import DDPMPipeline
-from PIL import Image
 from tqdm.auto import tqdm
 
 from diffusers_schedules.cli import arguments
-from diffusers_schedules.evaluation.files import check_output, save_picture
+from diffusers_schedules.evaluation.files import check_output, names_a_picture, save_picture
 from diffusers_schedules.evaluation.loading import generate
 from diffusers_schedules.interop.pipeline import LogSNRPipeline
 from diffusers_schedules.training.files import write_whole
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     output: Path = args.output
     as_grid = bool(output.suffix) and not output.is_dir()
     as_stack = as_grid and output.suffix.lower() == ".npy"
-    if as_grid and not as_stack and Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
+    if as_grid and not as_stack and not names_a_picture(output):
         raise ValueError(f"Cannot write {output.suffix} images; end `--output` with .png, or name a folder.")
     if as_grid:
         check_output(output, [args.prompt_file, args.scheduler], args.overwrite)

@@ -57,10 +57,7 @@ class _Sampler:
         seconds = (time.perf_counter() - start) / self.count
         # A run that blew up is as far off as can be.
         error = rmse(images, converged) if images.isfinite().all() else math.inf
-        # Our own pipelines run a copy of the scheduler.
-        ran = getattr(scheduler, "num_inference_steps", None) == steps
-        calls = len(scheduler.timesteps) if ran else (steps - 1) * scheduler.order + 1
-        calls -= (steps - round(steps * _strength(self.conditions))) * scheduler.order
+        calls = len(scheduler.timesteps) - (steps - round(steps * _strength(self.conditions))) * scheduler.order
         return Result(name, kind, steps, calls, error, seconds, images)
 
 
@@ -101,7 +98,7 @@ def compare(
     """Run the model's scheduler, the stock ones that suit it, our default and a tuned one on the same noise.
 
     Args:
-        pipe: DiffusionPipeline supported pipeline. It is left as it was.
+        pipe: Any supported pipeline. It is left as it was.
         num_inference_steps: One or more step counts.
         tuned: What `tune` returned. By default the pipeline's scheduler, if that is a tuned one.
         stock: False leaves the stock schedulers out, which take most of the time.
@@ -146,11 +143,7 @@ def compare(
         if not converged.isfinite().all():
             raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
         scales_input = hasattr(pipe, "prepare_latents")
-        rivals = (
-            list(stock_rivals(default.spec, default.request.mu if default.spec.flow.dynamic else None, scales_input))
-            if stock
-            else []
-        )
+        rivals = list(stock_rivals(default.spec, default.request.mu, scales_input)) if stock else []
         runs = [(*contender, steps) for steps in counts for contender in _contenders(pipe, default, tuned, steps)]
         bar.total = 1 + len(runs) + len(rivals) * len(counts)
         results = []

@@ -26,6 +26,10 @@ def check_output(path: Path, inputs: Iterable[object], overwrite: bool) -> None:
         )
 
 
+def names_a_picture(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in Image.SAVE
+
+
 def save_picture(image: Image.Image, path: Path) -> None:
     text = PngInfo()
     text.add_text("Software", MARK)

@@ -9,7 +9,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from diffusers_schedules.checks import check_choice, check_count
-from diffusers_schedules.interop.sampling import DEFAULT_MAX_CALLS, DEFAULT_STEPS, sample
+from diffusers_schedules.interop.sampling import DEFAULT_MAX_CALLS, DEFAULT_STEPS, sample, step_through
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.solvers.error_control import Report
 
@@ -105,11 +105,8 @@ class LogSNRPipeline(DiffusionPipeline):
 
         if tolerance is None and max_calls == DEFAULT_MAX_CALLS:
             # On the pipeline's own scheduler, where `tune` listens; `sample` would run a copy.
-            scheduler = self.scheduler
-            scheduler.set_timesteps(DEFAULT_STEPS if num_inference_steps is None else num_inference_steps, device)
-            images, report = noise * scheduler.init_noise_sigma, Report(len(scheduler.timesteps), 0, True)
-            for timestep in scheduler.timesteps:
-                images = scheduler.step(model(images, timestep.expand(count)), timestep, images, generator=generator)[0]
+            self.scheduler.set_timesteps(DEFAULT_STEPS if num_inference_steps is None else num_inference_steps, device)
+            images, report = step_through(model, self.scheduler, noise, generator)
         else:
             # `sample` reads from this whether the network needs whole timesteps.
             vars(model)["config"] = network.config

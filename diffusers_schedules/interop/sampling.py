@@ -55,6 +55,15 @@ def _start_scale(flow: ProbabilityFlow) -> Tensor:
     return flow.prediction.input_scales(flow.noisy)[1] if flow.prediction.prediction_type == "score" else as_float64(1)
 
 
+def step_through(model: Model, scheduler: LogSNRScheduler, noise: Tensor, generator: Generators | None) -> Solution:
+    """Take the steps that `scheduler` has been set to."""
+    state = noise * getattr(scheduler, "init_noise_sigma", 1)
+    for timestep in scheduler.timesteps:
+        output = call_model(model, state, timestep.expand(len(state)))
+        state = scheduler.step(output, timestep, state, generator=generator, return_dict=False)[0]
+    return Solution(state, Report(len(scheduler.timesteps), 0, True))
+
+
 @torch.no_grad()
 def sample(
     model: Model,
@@ -87,13 +96,8 @@ def sample(
         request = Request(steps, noise.device, caller=Caller(whole_timesteps=looks_timesteps_up(model)))
         scheduler.start(request, scheduler.plan(request))
     else:
-        # `compare` puts stock schedulers into our pipelines.
         scheduler.set_timesteps(steps, noise.device)
-    state = noise * getattr(scheduler, "init_noise_sigma", 1)
-    for timestep in scheduler.timesteps:
-        output = call_model(model, state, timestep.expand(len(state)), **conditioning)
-        state = scheduler.step(output, timestep, state, generator=generator, return_dict=False)[0]
-    return Solution(state, Report(len(scheduler.timesteps), 0, True))
+    return step_through(partial(model, **conditioning), scheduler, noise, generator)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The one way in which solvers, likelihoods and fits ask a model for an estimate."""
+"""How adaptive solving, inversion and likelihood ask a model for an estimate."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
 
 class Denoiser(Protocol):
-    """A bare network, a guided one, or a pipeline."""
+    """A bare network, or a guided one."""
 
     def __call__(self, sample: Tensor, log_snr: Tensor) -> Estimate:
         """`sample` is the network's input, at one level or at one for each of the batch."""

@@ -1,9 +1,11 @@
-"""Distances between two sets of feature vectors."""
+"""Distances between two sets of images: in their features, and in their colours."""
 
 import torch
 from torch import Tensor
 
 BLOCK = 1024
+# On [−1, 1].
+LEVEL = 2 / 255
 
 
 def _covariance_root(features: Tensor) -> Tensor:
@@ -37,3 +39,22 @@ def kernel_distance(first: Tensor, second: Tensor) -> float:
     """The unbiased squared MMD with a cubic kernel (Bińkowski 2018); it is about 0 for equal distributions."""
     first, second = first.double(), second.double()
     return _mean_within(first) + _mean_within(second) - 2 * _kernel_sum(first, second) / (len(first) * len(second))
+
+
+def colour_errors(samples: Tensor, real: Tensor) -> dict[str, list[float]]:
+    """How the images' mean colours differ, by channel, from (N, C, H, W) on [−1, 1] or their (N, C) means.
+
+    "mean_colour_gap" is the samples' mean less the data's, in levels of 255. "colour_spread_ratio" is the standard
+    deviation of the samples' mean colours over the data's. A spread under one level counts as one level, so that data
+    of a single colour gives 1 for samples that match it.
+    """
+    ours, theirs = (images.reshape(*images.shape[:2], -1).mean(2).cpu().double() for images in (samples, real))
+    if ours.shape[1] != theirs.shape[1] or min(len(ours), len(theirs)) < 2:
+        raise ValueError(
+            "Colours need two or more images on each side, with the same channels; "
+            f"got {tuple(samples.shape)} and {tuple(real.shape)}."
+        )
+    return {
+        "mean_colour_gap": ((ours.mean(0) - theirs.mean(0)) / LEVEL).tolist(),
+        "colour_spread_ratio": (ours.std(0).clamp(min=LEVEL) / theirs.std(0).clamp(min=LEVEL)).tolist(),
+    }

@@ -1,6 +1,7 @@
 """How good a model is: distances to real images, likelihood, and loss by noise level."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline, UNet2DModel
-from PIL import Image
+from PIL import Image, ImageStat
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
+from diffusers_schedules.evaluation.distances import LEVEL, colour_errors, frechet_distance, kernel_distance
 from diffusers_schedules.evaluation.loading import generate, load_pipeline, load_scheduler
 from diffusers_schedules.evaluation.real_images import RealImages, real_images
 from diffusers_schedules.interop.model_pipeline import LogSNRModelPipeline
@@ -68,12 +69,23 @@ def _real_batches(source: Source, count: int, batch_size: int, seed: int) -> Ite
     return (pick(source, indices[start : start + batch_size]) for start in range(0, len(indices), batch_size))
 
 
-def _distances(first: Tensor, second: Tensor) -> dict[str, Any]:
-    return {
-        "frechet_distance": frechet_distance(first, second),
-        "kernel_distance": kernel_distance(first, second),
-        "samples": [len(first), len(second)],
-    }
+@dataclass(frozen=True)
+class _Measured:
+    """A row for each image. Arrays have no colours."""
+
+    features: Tensor
+    colours: Tensor | None = None
+
+    def every_other(self, start: int) -> "_Measured":
+        return _Measured(self.features[start::2], None if self.colours is None else self.colours[start::2])
+
+    def against(self, real: "_Measured") -> dict[str, Any]:
+        return {
+            "frechet_distance": frechet_distance(self.features, real.features),
+            "kernel_distance": kernel_distance(self.features, real.features),
+            **({} if self.colours is None or real.colours is None else colour_errors(self.colours, real.colours)),
+            "samples": [len(self.features), len(real.features)],
+        }
 
 
 def _array_features(samples: Tensor) -> Tensor:
@@ -117,25 +129,33 @@ def _model_losses(
     return results
 
 
+def _measure_pictures(batches: Iterable[Sequence[Image.Image]], features: Features) -> tuple[_Measured, Image.Image]:
+    """With the last picture, which shows their size and channels."""
+    found, levels = [], []
+    for images in batches:
+        found.append(features(images))
+        levels += [ImageStat.Stat(image).mean for image in images]
+    return _Measured(torch.cat(found), torch.tensor(levels) * LEVEL - 1), images[-1]
+
+
 def _picture_features(
     made: Iterable[Any], records: Iterable[list[Record]], real: RealImages, features: Features
-) -> tuple[Tensor, Tensor, ImageFormat]:
+) -> tuple[_Measured, _Measured, ImageFormat]:
     """Of the samples, and of real images at the samples' size."""
-    found = []
-    for images in made:
-        found.append(features(images))
-    form = ImageFormat(images[0].size[::-1], len(images[0].getbands()), real.bit_depth, real.verbatim)
-    return torch.cat(found), torch.cat([features(to_images(form.centred(batch))) for batch in records]), form
+    samples, example = _measure_pictures(made, features)
+    form = ImageFormat(example.size[::-1], len(example.getbands()), real.bit_depth, real.verbatim)
+    return samples, _measure_pictures((to_images(form.centred(batch)) for batch in records), features)[0], form
 
 
 def _arrays_features(
     made: Iterable[np.ndarray], records: Iterable[list[Record]], units: Units | None
-) -> tuple[Tensor, Tensor, ArrayFormat]:
+) -> tuple[_Measured, _Measured, ArrayFormat]:
     found = []
     for arrays in map(torch.from_numpy, made):
         found.append(_array_features(units.standardised(arrays) if units else arrays))
     form = ArrayFormat(tuple(arrays.shape[1:]), units)
-    return torch.cat(found), torch.cat([_array_features(collated(form, batch).pixels) for batch in records]), form
+    real = [_array_features(collated(form, batch).pixels) for batch in records]
+    return _Measured(torch.cat(found)), _Measured(torch.cat(real)), form
 
 
 def evaluate(
@@ -163,9 +183,11 @@ def evaluate(
             default captions of the data.
 
     Returns:
-        "real_images", which says what they were; "frechet_distance", "kernel_distance" and "samples"; the same under
-        "floor", for real against real; for models without text "validation_loss" by log-SNR, which on the model's own
-        training images is called "training_loss"; and for models of pixels "bits_per_dim".
+        "real_images", which says what they were; "frechet_distance", "kernel_distance" and "samples"; for each
+        channel of pictures "mean_colour_gap", the samples' mean less the data's in levels of 255, and
+        "colour_spread_ratio", the spread of the samples' mean colours over the data's; the same under "floor", for real
+        against real; for models without text "validation_loss" by log-SNR, which on the model's own training images is
+        called "training_loss"; and for models of pixels "bits_per_dim".
     """
     check_count("num_images", num_images, least=2)
     check_count("likelihood_images", likelihood_images, least=0)
@@ -191,8 +213,8 @@ def evaluate(
         if on_arrays
         else _picture_features(batches, records, real, Features(feature_model, pipe.device))
     )
-    results = {"real_images": real.description} | _distances(made, found[::2])
-    results["floor"] = _distances(found[1::2], found[::2])
+    results = {"real_images": real.description} | made.against(found.every_other(0))
+    results["floor"] = found.every_other(1).against(found.every_other(0))
     on_pixels = isinstance(getattr(pipe, "unet", None), UNet2DModel) and len(pipe.components) == 2
     if on_pixels or isinstance(pipe, LogSNRPipeline):
         results |= _model_losses(pipe, real, form, likelihood_images, batch_size, seed)

@@ -14,7 +14,7 @@ from runs import colour_folder
 
 import diffusers_schedules as ds
 from diffusers_schedules.cli import COMMANDS, main
-from diffusers_schedules.evaluation.distances import frechet_distance, kernel_distance
+from diffusers_schedules.evaluation.distances import colour_errors, frechet_distance, kernel_distance
 from diffusers_schedules.evaluation.real_images import real_images
 from diffusers_schedules.training.configs import read_config
 from diffusers_schedules.training.specs import parse_spec
@@ -54,6 +54,23 @@ def test_distances_match_their_definitions():
     assert kernel_distance(first, second) == pytest.approx(expected.item())
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_colour_errors_find_a_cast_and_a_lost_range(channels):
+    real = torch.rand(50, channels, 1, 1) - 0.5 + torch.randn(50, channels, 4, 6) / 10
+    gaps, ratios = torch.tensor([-12.0, 0, 30])[:channels], torch.tensor([0.5, 1, 1.25])[:channels]
+    centre = real.mean((0, 2, 3), keepdim=True)
+    samples = (real - centre) * ratios[:, None, None] + centre + gaps[:, None, None] / 127.5
+    for errors in colour_errors(samples, real), colour_errors(samples.mean((2, 3)), real):
+        assert errors["mean_colour_gap"] == pytest.approx(gaps.tolist(), abs=1e-3)
+        assert errors["colour_spread_ratio"] == pytest.approx(ratios.tolist(), abs=1e-4)
+    flat, four_levels = torch.zeros(3, channels, 2, 2), torch.tensor([[-4.0], [0], [4]]).expand(3, channels) / 127.5
+    assert colour_errors(flat, flat)["colour_spread_ratio"] == [1] * channels
+    assert colour_errors(four_levels, flat)["colour_spread_ratio"] == pytest.approx([4] * channels)
+    for wrong in real[:1], torch.zeros(3, 4, 2, 2):
+        with pytest.raises(ValueError, match="Colours need"):
+            colour_errors(wrong, real)
+
+
 @pytest.fixture
 def features(run, tmp_path):
     config = transformers.Dinov2Config(
@@ -73,6 +90,27 @@ def test_evaluate_tells_a_trained_model_from_a_random_one(run, features, tmp_pat
     assert good["floor"]["frechet_distance"] < bad["frechet_distance"] > good["frechet_distance"]
     assert good["bits_per_dim"] < bad["bits_per_dim"] and good["training_loss"]["0.0"] < bad["validation_loss"]["0.0"]
     assert json.loads(run(f"evaluate trained {flags} 0"))["training_loss"] == good["training_loss"]
+
+
+@pytest.mark.parametrize(("mode", "colour"), [("RGB", (200, 100, 0)), ("L", (70,))])
+def test_evaluate_reports_colours_by_channel(run, features, mode, colour):
+    pipe = tiny.ddpm()[0]
+    channels = {"in_channels": len(colour), "out_channels": len(colour)}
+    diffusers.DDPMPipeline(type(pipe.unet).from_config(pipe.unet.config, **channels), pipe.scheduler).save_pretrained(
+        "m"
+    )
+    Path("data").mkdir()
+    for number in range(8):
+        Image.new(mode, (8, 8), colour).save(f"data/{number}.png")
+    flags = "--num_images 4 --num_inference_steps 2"
+    results = json.loads(
+        run(f"evaluate m --train_data_dir data --feature_model features --likelihood_images 0 {flags}")
+    )
+    run(f"sample m --output out {flags}")
+    means = np.array([np.atleast_3d(pixels(path)).mean((0, 1)) for path in Path("out").glob("*.png")])
+    assert results["mean_colour_gap"] == pytest.approx(means.mean(0) - colour, abs=0.01)
+    assert results["colour_spread_ratio"] == pytest.approx(means.std(0, ddof=1), abs=0.01)
+    assert results["floor"]["mean_colour_gap"] == [0] * len(colour)
 
 
 def test_sample_writes_a_grid_or_a_folder_whatever_the_batch_size(run):

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from PIL import Image
@@ -18,13 +20,15 @@ from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.losses.callbacks import LossCallback
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
 from diffusers_schedules.training.files import write_whole
-from diffusers_schedules.training.history import Entry, read_history
+from diffusers_schedules.training.history import QUANTILES, Curve, Entry, read_curves, read_history
 from diffusers_schedules.training.images import Record, cropped, decode
 from diffusers_schedules.training.run_folder import RunFolder
 
 TIMES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
 MAX_SIDE = 2048
 LOSS_POINTS = 100
+# Of a run's length. A learned schedule moves most at the start.
+CURVE_SHARES = (0, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 1)
 TIME_AXIS = "t (0 clean, 1 noisy)"
 
 
@@ -81,6 +85,22 @@ def _losses(figure: Any, histories: dict[str, list[Entry]]) -> None:
             axes.legend(frameon=False)
 
 
+def _learning(figure: Any, label: str, curves: list[Curve]) -> None:
+    log_snr, density = figure.subplots(1, 2)
+    steps = np.array([curve.step for curve in curves])
+    shown = sorted({int(np.abs(steps - share * steps[-1]).argmin()) for share in CURVE_SHARES})
+    for index, colour in zip(shown, colormaps["viridis"](np.linspace(0.9, 0, len(shown)))):
+        levels = np.array(curves[index].log_snr)
+        log_snr.plot(QUANTILES, levels, color=colour, label=f"step {steps[index]:,}")
+        density.plot((levels[1:] + levels[:-1]) / 2, -np.diff(QUANTILES) / np.diff(levels), color=colour)
+    figure.suptitle(f"The learned schedule of {_literal(label)} over training")
+    log_snr.set(title="log-SNR", xlabel=TIME_AXIS)
+    density.set(title="Where training draws noise levels", xlabel="log-SNR", ylim=(0, None))
+    log_snr.legend(frameon=False)
+    for axes in (log_snr, density):
+        axes.grid(alpha=0.3)
+
+
 def _noised(figure: Any, schedulers: dict[str, LogSNRScheduler], image: Image.Image | str | Path) -> None:
     picture = decode(Record(str(image), image.copy() if isinstance(image, Image.Image) else str(image)))
     side = min(*picture.size, MAX_SIDE)
@@ -118,7 +138,7 @@ def plot(
 
     Args:
         *schedules: Schedulers, schedules, configs, plugin names such as "shifted-cosine:resolution=256", folders or
-            Hub ids. A run's folder also shows its losses.
+            Hub ids. A run's folder also shows its losses, and how a learned schedule moved during training.
         image: Also show this image noised along each schedule, at its own resolution.
         callback: The loss weight to draw, on each scheduler's prediction type.
         output: Also save the figure here.
@@ -131,17 +151,24 @@ def plot(
         check_output(output, [*schedules, image, getattr(image, "filename", None)], overwrite)
     schedulers: dict[str, LogSNRScheduler] = {}
     histories: dict[str, list[Entry]] = {}
+    learned: dict[str, list[Curve]] = {}
     for index, what in enumerate(schedules):
         kind = what.get("_class_name", "config") if isinstance(what, Mapping) else type(what).__name__
         label = labels[index] if labels else str(what) if isinstance(what, str | Path) else kind
         label = f"{label} ({index + 1})" if label in histories else label
         histories[label] = read_history(Path(what)) if isinstance(what, str | Path) else []
+        if isinstance(what, str | Path) and (curves := read_curves(Path(what))):
+            learned[label] = curves
         # A run has losses before it has saved a scheduler.
-        if not histories[label] or (RunFolder(Path(what)).newest_weights() / "scheduler").is_dir():
+        if (
+            not (histories[label] or label in learned)
+            or (RunFolder(Path(what)).newest_weights() / "scheduler").is_dir()
+        ):
             schedulers[label] = load_scheduler(what)
     panels: list[tuple[int, Callable[[Any], None]]] = []
     if any(histories.values()):
         panels.append((4, lambda part: _losses(part, histories)))
+    panels += [(4, partial(_learning, label=label, curves=curves)) for label, curves in learned.items()]
     if schedulers:
         weight = callback if isinstance(callback, LossCallback) else plugins.build("callback", callback)
         panels.append((7, lambda part: _curves(part, schedulers, weight, num_inference_steps, list(histories))))

@@ -20,7 +20,16 @@ from diffusers_schedules.training.averages import snapshots_in
 from diffusers_schedules.training.checkpoints import STATE_FILE, checkpoints_in, save_state, step_of
 from diffusers_schedules.training.configs import is_run, run_config, write_config
 from diffusers_schedules.training.files import files_in, flush, move_files
-from diffusers_schedules.training.history import HEADER, HISTORY_FILE, Entry, read_history
+from diffusers_schedules.training.history import (
+    CURVES_FILE,
+    CURVES_HEADER,
+    HEADER,
+    HISTORY_FILE,
+    Curve,
+    Entry,
+    read_curves,
+    read_history,
+)
 from diffusers_schedules.training.settings import TrainingSettings
 
 LEDGER_FILE, LOCK_FILE, STAGING, CACHE = "checkpoints.json", ".lock", ".unfinished", ".encoded"
@@ -150,6 +159,7 @@ class RunFolder:
         """Make the folder this run's. Returns the subfolder to which other lines' checkpoints were moved, if any."""
         found = checkpoints_in(self.path)
         history = [entry for entry in read_history(checkpoint.parent) if entry.step <= step] if checkpoint else []
+        curves = [curve for curve in read_curves(checkpoint.parent) if curve.step <= step] if checkpoint else []
         if checkpoint is not None and self._holds(checkpoint):
             others = [path for path in found if step_of(path) > step and not path.samefile(checkpoint)]
             if others:
@@ -157,26 +167,29 @@ class RunFolder:
                 self._record(checkpoints={}, best=None, exported=None)
                 pictures = {path: path.stem.removeprefix("step-") for path in self.path.glob("samples/step-*.png")}
                 others += [path for path, number in pictures.items() if number.isdecimal() and int(number) > step]
-                others += self.path.glob(HISTORY_FILE)
+                others += [*self.path.glob(HISTORY_FILE), *self.path.glob(CURVES_FILE)]
             elif "exported" not in self._ledger():
                 self._record(exported=step if self.newest_weights() == self.path else None)
             aside = self._set_aside(others + [path for at, path in snapshots_in(self.path).items() if at > step])
         else:
             aside = self._set_aside([path for path in found if self._was_added_to(path)])
             marks = [self.path / name for name in MARKS if (self.path / name).exists()]
-            self._delete(
-                [*marks, *checkpoints_in(self.path), *self.path.glob(CACHE), *snapshots_in(self.path).values()]
-            )
+            derived = [*self.path.glob(CACHE), *self.path.glob(CURVES_FILE), *snapshots_in(self.path).values()]
+            self._delete([*marks, *checkpoints_in(self.path), *derived])
         self.publish(lambda folder: write_config(folder, config))
         self.publish(lambda folder: (folder / HISTORY_FILE).write_text(HEADER + "".join(map(Entry.line, history))))
+        if curves or (self.path / CURVES_FILE).exists():
+            text = CURVES_HEADER + "".join(map(Curve.line, curves))
+            self.publish(lambda folder: (folder / CURVES_FILE).write_text(text))
         if not self._holds(checkpoint):
             self._record(checkpoints={}, best=None, exported=None)
         return aside
 
-    def note(self, entry: Entry) -> None:
-        """The history is the one file that grows in place."""
-        with (self.path / HISTORY_FILE).open("a") as file:
-            file.write(entry.line())
+    def note(self, row: Entry | Curve) -> None:
+        """The two histories are the only files that grow in place."""
+        name, header = (CURVES_FILE, CURVES_HEADER) if isinstance(row, Curve) else (HISTORY_FILE, HEADER)
+        with (self.path / name).open("a") as file:
+            file.write(row.line() if file.tell() else header + row.line())
 
     def cache(self, name: str) -> Path:
         """It lasts as long as the run can be resumed; a new run in this folder starts without it."""

@@ -14,9 +14,10 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin
 from tqdm.auto import tqdm
 
+from diffusers_schedules.losses.training_noise import training_noise
 from diffusers_schedules.training import recipe
 from diffusers_schedules.training.checkpoints import load_state
-from diffusers_schedules.training.history import Entry
+from diffusers_schedules.training.history import Curve, Entry
 from diffusers_schedules.training.hub import Publisher
 from diffusers_schedules.training.learner import Learner
 from diffusers_schedules.training.model_card import model_card
@@ -96,10 +97,17 @@ class Trainer:
             accelerator.print(f"Resuming from {self.checkpoint}")
         if aside := self.folder.begin(self.checkpoint, self.learner.step, plan.config):
             accelerator.print(f"Checkpoints that are not this run's have moved to {aside}")
+        if not self.checkpoint:
+            self._note_curve()
         shared = {name: value for name, value in settings.stored().items() if value is not None and name not in PATHS}
         accelerator.init_trackers("train", shared)
         for tracker in accelerator.trackers:
             held.callback(tracker.finish)
+
+    def _note_curve(self) -> None:
+        training = training_noise(self.plan.scheduler)
+        if training.learned is not None and self.accelerator.is_main_process:
+            self.folder.note(Curve.of(self.learner.step, training.schedule))
 
     def _use_caches(self, held: ExitStack) -> None:
         """The main process encodes what is not in the run's caches yet, and then all read from them."""
@@ -165,6 +173,8 @@ class Trainer:
                 losses.append(learner.update(batches, self.batches.total))
                 bar.update()
                 finished = learner.step == steps
+                if finished or Curve.is_due(learner.step):
+                    self._note_curve()
                 checkpoint = finished or learner.step % settings.checkpointing_steps == 0
                 draw = self._every(settings.save_images_epochs) if settings.save_images_epochs else checkpoint
                 export = self._every(settings.save_model_epochs)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 from runs import assert_same_run, colour_folder, weights_of
 from safetensors.torch import load_file
 from stored_data import write_images
@@ -12,10 +14,12 @@ from test_training import crash, interrupt_at
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
-from diffusers_schedules.evaluation.loading import load_pipeline
+from diffusers_schedules.cli import main
+from diffusers_schedules.evaluation.loading import load_pipeline, load_scheduler
 from diffusers_schedules.evaluation.real_images import real_images
 from diffusers_schedules.training.checkpoints import checkpoints_in, step_of
 from diffusers_schedules.training.configs import read_config
+from diffusers_schedules.training.history import CURVES_FILE, QUANTILES, Curve, read_curves
 from diffusers_schedules.training.learner import Learner
 from diffusers_schedules.training.outputs import Outputs
 
@@ -99,6 +103,44 @@ def test_a_stopped_run_s_folder_gives_its_newest_weights(train, monkeypatch, end
         dict(load_pipeline(folder).unet.state_dict()), weights_of(folder / f"checkpoint-{newest}"), atol=0, rtol=0
     )
     assert (load_pipeline(folder).name_or_path == str(folder)) == (ending is not crash)
+
+
+def test_a_learned_curve_s_record_follows_the_line_of_checkpoints(train, monkeypatch):
+    learned = {"scheduler": "learned", "max_train_steps": 13, "checkpointing_steps": 3, "checkpoints_total_limit": 2}
+    whole = read_curves(train("whole", **learned))
+    assert [curve.step for curve in whole] == [*range(9), 10, 12, 13]
+    assert sum(map(Curve.is_due, range(10**6 + 1))) == 76
+    with monkeypatch.context() as patch, pytest.raises(SystemError):
+        interrupt_at(patch, 8, crash)
+        train(**learned)
+    folder = train(**learned, resume_from_checkpoint="latest")
+    assert read_curves(folder) == whole and steps_in(folder) == [12, 13]
+    for step in (12, 13):
+        saved = load_scheduler(folder / f"checkpoint-{step}").schedule.log_snr(QUANTILES).tolist()
+        assert dict(whole)[step] == pytest.approx(saved, abs=1e-4) and saved != pytest.approx(whole[0][1], abs=1e-2)
+    assert read_curves(train("branch", **learned, resume_from_checkpoint=str(folder / "checkpoint-12"))) == whole
+    train(**learned | {"max_train_steps": 14}, resume_from_checkpoint="checkpoint-12")
+    assert [curve.step for curve in read_curves(folder)][-2:] == [12, 14]
+    assert read_curves(folder / "set-aside-1") == whole
+    assert not (train(max_train_steps=1, overwrite_output_dir=True) / CURVES_FILE).exists()
+
+
+def test_plot_draws_a_learned_curve_over_training(train, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(SystemError):
+        interrupt_at(patch, 0, crash)
+        train("unborn", scheduler="learned")
+    assert len(ds.plot(tmp_path / "unborn").axes) == 2
+    folder = train(scheduler="learned", max_train_steps=8)
+    with (folder / CURVES_FILE).open("a") as file:
+        file.write("9,1.5,1")
+    log_snr, density = ds.plot(folder, "cosine").axes[2:4]
+    assert [line.get_label() for line in log_snr.lines] == [f"step {step}" for step in (0, 1, 2, 4, 8)]
+    with torch.no_grad():
+        schedule, (levels, heights) = load_scheduler(folder).schedule, density.lines[-1].get_data()
+        assert log_snr.lines[-1].get_ydata() == pytest.approx(schedule.log_snr(QUANTILES).numpy(), abs=1e-4)
+        assert np.median(np.abs(heights / schedule.density(levels).numpy() - 1)) < 0.01
+    main(["plot", str(folder), "--output", str(tmp_path / "a.png")])
+    assert Image.open(tmp_path / "a.png").size == (1300, 1500)
 
 
 def test_a_format_1_run_keeps_its_recipe_and_its_division_of_the_data(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffusers_schedules.checks import check_count
-from diffusers_schedules.evaluation.comparison import Comparison, Kind, Result
+from diffusers_schedules.evaluation.comparison import Comparison, Failure, Kind, Result
 from diffusers_schedules.interop.conditions import Conditions, default_batch_size, wearing
 from diffusers_schedules.interop.rivals import stock_rivals
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
@@ -108,7 +107,8 @@ def compare(
         **call_arguments: What you call the pipeline with: `prompt` or `class_labels`, `guidance_scale` and so on.
 
     Returns:
-        A `Comparison`: `print` it, read its `results`, or save its `picture()`.
+        A `Comparison`: `print` it, read its `results`, or save its `picture()`. A stock scheduler that raised an
+        error is named in its `failures`, and under the printed table.
     """
     counts = sorted(set(num_inference_steps if isinstance(num_inference_steps, Sequence) else [num_inference_steps]))
     for count in counts or [0]:
@@ -146,17 +146,19 @@ def compare(
         rivals = list(stock_rivals(default.spec, default.request.mu, scales_input)) if stock else []
         runs = [(*contender, steps) for steps in counts for contender in _contenders(pipe, default, tuned, steps)]
         bar.total = 1 + len(runs) + len(rivals) * len(counts)
-        results = []
+        results, failures = [], []
         for run in runs:
             bar.update()
             results.append(sampler.result(*run, converged))
         for steps in counts:
             for name, rival in rivals:
                 bar.update()
-                # Some stock grids break down on some curves, or in some pipelines, and are then no rivals.
-                with suppress(IndexError, ValueError, TypeError, AttributeError):
+                try:
                     results.append(sampler.result(name, "stock", rival, steps, converged))
-    comparison = Comparison(converged, results)
+                except (IndexError, ValueError, TypeError, AttributeError) as error:
+                    # Some stock grids break down on some curves, or in some pipelines, and are then no rivals.
+                    failures.append(Failure(name, steps, f"{type(error).__name__}: {error}".splitlines()[0]))
+    comparison = Comparison(converged, results, failures)
     if progress:
         tqdm.write(str(comparison))
     return comparison

@@ -31,11 +31,21 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """A stock scheduler that raised `error` at a step count."""
+
+    name: str
+    steps: int
+    error: str
+
+
+@dataclass(frozen=True)
 class Comparison:
     """The `results`, and the `converged` images that they are measured against: (N, channels, height, width)."""
 
     converged: Tensor = field(repr=False)
     results: list[Result]
+    failures: list[Failure] = field(default_factory=list)
 
     def best(self, steps: int, *kinds: Kind) -> Result | None:
         """The nearest of these kinds at a step count."""
@@ -46,6 +56,7 @@ class Comparison:
         rows = sorted(self.results, key=lambda result: (result.steps, result.rmse))
         notes = {"own": " (the model's)", "stock": "", "default": " (our default)", "tuned": ""}
         lines = [f"{r.steps:5} {r.calls:5} {r.rmse:7.4f} {r.seconds:8.3g}  {r.name}{notes[r.kind]}" for r in rows]
+        lines += [f"Left out at {each.steps} steps: {each.name} raised {each.error}" for each in self.failures]
         return "\n".join(["steps calls    RMSE  seconds  scheduler", *lines])
 
     def picture(self) -> Image.Image:

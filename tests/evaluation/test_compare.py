@@ -48,6 +48,18 @@ def test_the_figures_are_those_of_plain_calls_whatever_the_batch():
     assert own.calls == 6 and "PNDMScheduler (the model's)" in str(comparison)
 
 
+def test_a_stock_scheduler_that_raises_is_named(monkeypatch):
+    def broken(self, *arguments, **options):
+        raise IndexError("past the end\nof the table")
+
+    monkeypatch.setattr(diffusers.DEISMultistepScheduler, "step", broken)
+    comparison = ds.compare(exact("ddpm")[0], 3, **QUICK)
+    assert [failure.name[:4] for failure in comparison.failures] == ["DEIS", "DEIS"] and comparison.best(3, "stock")
+    assert str(comparison).endswith(
+        "Left out at 3 steps: DEISMultistepScheduler(use_karras_sigmas=True) raised IndexError: past the end"
+    )
+
+
 def test_a_class_conditional_pipeline_of_ours():
     unet = diffusers.UNet2DModel(**tiny.UNET, num_class_embeds=3)
     pipe = ds.LogSNRPipeline(unet, ds.ShiftedCosineScheduler(), {"cat": 0, "dog": 1})

@@ -24,6 +24,11 @@ def solver_of(spec: SchedulerSpec, mu: float | None = None) -> Solver:
     return DampedAdams(scale) if (scale := _guided_scale(spec, mu)) else Adams()
 
 
+def is_adams(solver: Solver) -> bool:
+    """Whether it is one of the two that "adams" stands for."""
+    return isinstance(solver, Adams | DampedAdams)
+
+
 def grid_of(spec: SchedulerSpec, mu: float | None = None) -> Grid:
     if spec.chosen_grid is not None and spec.chosen_grid != AutoGrid():
         return spec.chosen_grid

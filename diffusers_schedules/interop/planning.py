@@ -9,7 +9,7 @@ import torch
 
 from diffusers_schedules.checks import check_number
 from diffusers_schedules.interop import source
-from diffusers_schedules.interop.defaults import solver_of
+from diffusers_schedules.interop.defaults import is_adams, solver_of
 from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.source import Stops
 from diffusers_schedules.interop.spec import SchedulerSpec
@@ -18,8 +18,7 @@ from diffusers_schedules.interop.stops import choose_stops
 from diffusers_schedules.schedules.base import as_float64
 from diffusers_schedules.solvers.clipping import Clip
 from diffusers_schedules.solvers.distilled import Overshoot
-from diffusers_schedules.solvers.guided import DampedAdams
-from diffusers_schedules.solvers.multistep import Adams, ToEstimate
+from diffusers_schedules.solvers.multistep import ToEstimate
 from diffusers_schedules.solvers.plan import Plan, Solver
 from diffusers_schedules.solvers.single_step import DDIM, DDPM, Euler
 
@@ -52,13 +51,13 @@ def clip_for(spec: SchedulerSpec, solver: Solver, latent: bool = False) -> Clip 
     # A latent model's config may say `clip_sample` only because that is diffusers' default.
     if bound == 1 and (latent or spec.others.get("beta_schedule") == "scaled_linear"):
         return None
-    return Clip(bound, CLIP_MARGIN * bound if isinstance(solver, Adams | DampedAdams | ToEstimate) else bound)
+    return Clip(bound, CLIP_MARGIN * bound if is_adams(solver) or isinstance(solver, ToEstimate) else bound)
 
 
 def _with_eta(spec: SchedulerSpec, solver: Solver, eta: float | None) -> Solver:
     if not eta or isinstance(solver, Overshoot):
         return solver
-    if isinstance(solver, DDIM | Euler) or (spec.solver is None and isinstance(solver, Adams | DampedAdams)):
+    if isinstance(solver, DDIM | Euler) or (spec.solver is None and is_adams(solver)):
         return DDIM(eta)
     raise ValueError(f"`eta` cannot apply to the solver {type(solver).__name__}; leave it out, or pass solver='ddim'.")
 
@@ -110,7 +109,7 @@ def plan_run(spec: SchedulerSpec, request: Request) -> Planned:
     if stops is None or not (stops.log_snr.diff() >= 0).all():
         stops = choose_stops(spec, request)
     solver = _with_eta(spec, replayed if replayed and spec.solver is None else solver_of(spec, request.mu), request.eta)
-    if isinstance(solver, Adams | DampedAdams) and _ends_in_a_leap(stops):
+    if is_adams(solver) and _ends_in_a_leap(stops):
         solver = ToEstimate(solver)
     return plan_over(spec, request, stops, solver)
 

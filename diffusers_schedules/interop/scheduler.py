@@ -89,7 +89,9 @@ class LogSNRScheduler(NoisingScheduler):
         spec = self.spec
         if spec.process != "flow" or spec.flow.dynamic:
             raise ValueError("`set_shift` is for a flow model without `use_dynamic_shifting`.")
-        self.register_to_config(**{spec.flow.key: shift})
+        # A new spec would lose the plans that are kept for this one.
+        if not (isinstance(shift, int | float) and shift == spec.others.get(spec.flow.key)):
+            self.register_to_config(**{spec.flow.key: shift})
 
     def set_timesteps(
         self,

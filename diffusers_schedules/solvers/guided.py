@@ -31,6 +31,8 @@ LIMITED_CALLS = 12
 TRUSTED_COUNT = 20
 # A model's estimates gain detail faster towards the clean end than their trend shows.
 LAST_REACH = 1.7
+# Moves a row of weights on to the next call, at which each estimate is one place older.
+OLDER = np.array([2, 0, 1])
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class DampedAdams(Solver):
             else:
                 parts = Limited(slope.tolist(), limited.tolist(), taken_back.tolist())
                 steps.append(held._replace(history=fixed.tolist(), limited=parts))
-            last_slope, last_trend, last_weight = np.roll(slope, 1), np.roll(trend, 1), weight
+            last_slope, last_trend, last_weight = slope[OLDER], trend[OLDER], weight
         return steps
 
 

@@ -4,8 +4,10 @@ The limit is the share of the last slope that this one keeps, times `GAIN`, held
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,11 +53,34 @@ def limit_table(calls: Sequence[tuple[Sequence[float], Limited]]) -> Tensor:
         scaled = [*(gain * weight for weight in now), *(last_gain * weight for weight in before)]
         columns.append([*fixed, *scaled, older / unit if unit else 0.0, 0.0, 1 / gain])
         last_unit, last_gain = unit, gain
-    return torch.tensor(columns, dtype=torch.float32)[..., None]
+    return torch.from_numpy(np.array(columns, dtype=np.float32)[..., None])
 
 
 def split_column(column: Tensor) -> Column:
-    return Column(*column.split_with_sizes([len(column) // 3 - 1] * 3 + [1] * 3))
+    """Of one row of `limit_table`, or of several."""
+    return Column(*column.split_with_sizes([column.shape[-2] // 3 - 1] * 3 + [1] * 3, dim=-2))
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """A run's `limit_table`, and its first rows already split: those that are limited, and one that takes that back."""
+
+    table: Tensor
+    columns: Sequence[Column]
+
+    @classmethod
+    def of(cls, calls: Sequence[tuple[Sequence[float], Limited]], device: torch.device) -> "Limits | None":
+        """None if no call has a slope to limit."""
+        if not (limited := sum(any(part.slope) for _, part in calls)):
+            return None
+        table = to_device(limit_table(calls), device)
+        return cls(table, [*map(Column, *(part.unbind() for part in split_column(table[: limited + 1])))])
+
+    def column(self, place: int) -> Column | None:
+        """None for a call that is not limited. A compiled step is the same for all calls, and limits each."""
+        if torch.compiler.is_compiling():
+            return split_column(self.table[place])
+        return self.columns[place] if place < len(self.columns) else None
 
 
 def limited_weights(column: Column, entries: Sequence[Tensor], last: Trend | None) -> tuple[Trend, Sequence[Tensor]]:

@@ -69,10 +69,11 @@ class Adams(Solver):
         # At zero SNR ε̂ is the sample itself and says nothing of x₀, so the first step is taken from x̂₀ directly.
         first = first_order_step(levels[0], levels[1])
         depth = max(1, np.count_nonzero(weights.any(axis=0)))
-        later = zip(pairwise(levels[1:]), weights[1:, :depth])
+        signal = np.array([level.a for level in levels])[1:]
+        later = zip((signal[1:] / signal[:-1]).tolist(), (signal[1:, None] * weights[1:, :depth]).tolist())
         return [
             Step(NOISE, first.sample, [0.0], denoised=first.history[0]),
-            *(Step(NOISE, then.a / now.a, (then.a * row).tolist()) for (now, then), row in later),
+            *(Step(NOISE, kept, history) for kept, history in later),
         ]
 
 

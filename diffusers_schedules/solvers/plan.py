@@ -2,18 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diffusers_schedules.schedules.base import to_device
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.solvers.clipping import Clip
-from diffusers_schedules.solvers.limiter import Column, Limited, limit_table, split_column
+from diffusers_schedules.solvers.limiter import Column, Limited, Limits
 
 
 class Level(NamedTuple):
@@ -110,22 +111,23 @@ class Plan:
     levels: Sequence[Level] = field(init=False, repr=False)
     rows: Sequence[Row] = field(init=False, repr=False)
     table: Tensor = field(init=False, repr=False)
-    limits: Sequence[Column] = field(init=False, repr=False)
-    limit_table: Tensor = field(init=False, repr=False)
+    limits: Limits | None = field(init=False, repr=False)
     stochastic: bool = field(init=False)
 
     def __post_init__(self) -> None:
         a, b = self.prediction.input_scales(self.log_snr)
         signal = a.masked_fill(self.log_snr == math.inf, 1)
         vars(self)["levels"] = list(map(Level, self.log_snr.tolist(), signal.tolist(), b.tolist()))
-        rows, limits = _rows(self)
+        # As with Python's floats, an overflow gives infinity without a warning.
+        with np.errstate(all="ignore"):
+            named, history, limited = _columns(self)
+            table = np.hstack([named.T, history], dtype=np.float32)
+        rows = list(map(Row, *named.tolist(), history.tolist()))
+        vars(self).update(rows=rows, stochastic=any(row.noise for row in rows))
         with torch.inference_mode(False):
-            table = torch.tensor([(*row[:-1], *row.history) for row in rows], dtype=torch.float32)
-            vars(self).update(rows=rows, table=to_device(table, self.device), stochastic=any(r.noise for r in rows))
-            limited = sum(any(part.slope) for _, part in limits)
-            table = to_device(limit_table(limits), self.device) if limited else table
-            columns = [split_column(column) for column in table[: limited + 1]] if limited else []
-            vars(self).update(limit_table=table, limits=columns)
+            vars(self).update(
+                table=to_device(torch.from_numpy(table), self.device), limits=Limits.of(limited, self.device)
+            )
 
     def row(self, index: int) -> Row:
         """Floats are fastest in eager mode, but `torch.compile` would bake them into its graph."""
@@ -135,10 +137,7 @@ class Plan:
         return Row(*factors[:named], factors[named:])  # type: ignore[call-arg, arg-type]
 
     def limit_column(self, index: int) -> Column | None:
-        """None for a call that is not limited. A compiled step is the same for all calls, and limits each."""
-        if self.limits and torch.compiler.is_compiling():
-            return split_column(self.limit_table[index - self.first])
-        return self.limits[index - self.first] if index - self.first < len(self.limits) else None
+        return None if self.limits is None else self.limits.column(index - self.first)
 
     @property
     def ends_clean(self) -> bool:
@@ -155,39 +154,36 @@ def starting_at(plan: Plan, first: int) -> Plan:
     return plan if first == plan.first else replace(plan, first=first)
 
 
-def _rows(plan: Plan) -> tuple[list[Row], list[tuple[Sequence[float], Limited]]]:
-    """The rows, and with each its weights for `limit_table`, if the steps are limited."""
+def _padded(weights: Iterable[Sequence[float]], depth: int) -> np.ndarray:
+    return np.array([(*row, *[0.0] * (depth - len(row))) for row in weights])
+
+
+def _columns(plan: Plan) -> tuple[np.ndarray, np.ndarray, list[tuple[Sequence[float], Limited]]]:
+    """Over all calls: each of `Row`'s factors in its order, the history's weights, and any that `Limits` needs."""
     log_snr, levels, prediction = plan.log_snr[plan.first :], plan.levels[plan.first :], plan.prediction
-    scales, steps = prediction.scales(log_snr), plan.solver.steps(levels, prediction)
-    seen = replace(prediction, prediction_type="sample").scales(log_snr) if plan.clip else scales
-    conversions = torch.stack([*scales.x0(), *seen.x0(), *seen.noise()], dim=1).tolist()
-    depth = max(len(step.history) for step in steps)
+    scales, steps = prediction.scales(log_snr[:-1]), plan.solver.steps(levels, prediction)
+    raw_x0 = scales.x0()
+    seen = scales._replace(p=torch.ones_like(scales.a), q=torch.zeros_like(scales.a)) if plan.clip else scales
+    conversions = torch.stack([*raw_x0, *(seen.x0() if plan.clip else raw_x0), *seen.noise()]).numpy(force=True)
+    raw_sample, raw_output, x0_sample, x0_output, noise_sample, noise_output = conversions
+    factors = np.array([(*step.remember, step.sample, step.noise, step.denoised) for step in steps])
+    of_x0, of_noise, sample, noise, denoised = factors.T
+    entry_sample, entry_output = (
+        of_x0 * x0_sample + of_noise * noise_sample,
+        of_x0 * x0_output + of_noise * noise_output,
+    )
     # Entries are scaled so that their factor on the output is 1, which saves a pass over memory.
-    sizes, rows = [0.0] * depth, []
-    limits: list[tuple[Sequence[float], Limited]] = []
-    for step, now, then, conversion in zip(steps, levels, levels[1:], conversions):
-        *raw_x0, x0_sample, x0_output, noise_sample, noise_output = conversion
-        entry_sample = step.remember[0] * x0_sample + step.remember[1] * noise_sample
-        entry_output = step.remember[0] * x0_output + step.remember[1] * noise_output
-        size = entry_output if abs(entry_output) > 1e-12 else 1.0
-        sizes = [size, *sizes[:-1]]
-        widest = now.b * math.sqrt(-math.expm1(now.log_snr - then.log_snr)) if step.noise else 0.0
-        weights = [*step.history, *[0.0] * (depth - len(step.history))]
-        rows.append(
-            Row(
-                x0_sample=raw_x0[0],
-                x0_output=raw_x0[1],
-                entry_sample=entry_sample / size,
-                entry_output=entry_output / size,
-                sample=step.sample + step.denoised * x0_sample,
-                output=step.denoised * x0_output,
-                noise=widest if plan.variance_type.startswith("fixed_large") else step.noise,
-                widest_noise=widest,
-                history=[weight * size for weight, size in zip(weights, sizes)],
-            )
-        )
-        if steps[0].limited:
-            parts = step.limited or [[0.0] * depth] * 3
-            fixed, *limited = ([w * size for w, size in zip(part, sizes)] for part in (weights, *parts))
-            limits.append((fixed, Limited(*limited)))
-    return rows, limits
+    size, depth = np.where(np.abs(entry_output) > 1e-12, entry_output, 1.0), max(len(step.history) for step in steps)
+    made_at = np.arange(len(steps))[:, None] - np.arange(depth)
+    sizes = np.where(made_at >= 0, size[made_at.clip(min=0)], 0.0)
+    widest = [
+        now.b * math.sqrt(-math.expm1(now.log_snr - then.log_snr)) if step.noise else 0.0
+        for step, now, then in zip(steps, levels, levels[1:])
+    ]
+    noise = np.array(widest) if plan.variance_type.startswith("fixed_large") else noise
+    entry, stepped = (entry_sample / size, entry_output / size), (sample + denoised * x0_sample, denoised * x0_output)
+    history, limits = _padded((step.history for step in steps), depth) * sizes, []
+    if steps[0].limited:
+        parts = np.array([step.limited or [[0.0] * depth] * 3 for step in steps]) * sizes[:, None]
+        limits = [*zip(history.tolist(), map(Limited._make, parts.tolist()))]
+    return np.array([raw_sample, raw_output, *entry, *stepped, noise, widest]), history, limits

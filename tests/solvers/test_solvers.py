@@ -325,3 +325,15 @@ def test_a_network_may_return_any_object_with_a_sample():
     scheduler, noise = ds.LogSNRScheduler(), torch.randn(2, 3)
     wrapped = ds.sample(lambda x, t: SimpleNamespace(sample=x.sin()), scheduler, noise, 4).value
     assert_close(wrapped, ds.sample(lambda x, t: x.sin(), scheduler, noise, 4).value)
+
+
+@pytest.mark.parametrize("prediction_type", ["edm", "score"])
+def test_a_clip_that_never_binds_changes_nothing(prediction_type):
+    noise = torch.randn(2, 3, 4, 4, dtype=torch.float64)
+    free, clipped = (
+        ds.sample(
+            lambda x, _: -x.tanh() / 50, ds.VEGeometricScheduler(prediction_type=prediction_type, **clip), noise, 6
+        )
+        for clip in ({}, {"clip_sample": True, "clip_sample_range": 1e6})
+    )
+    torch.testing.assert_close(clipped.value, free.value)

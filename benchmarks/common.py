@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import time
 from pathlib import Path
 
 import torch
@@ -15,6 +16,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def hardware():
     threads = f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} cores"
     return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else threads}, torch {torch.__version__}"
+
+
+def clock():
+    """Seconds. On a CPU it is processor time, which leaves out what other programs take."""
+    if DEVICE == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def write_result(path, result):

@@ -64,8 +64,9 @@ def _deep_grey(image: Image.Image, bit_depth: int, verbatim: bool) -> Image.Imag
 
 def flattened(image: Image.Image, bit_depth: int = 16, verbatim: bool = False) -> Image.Image:
     """Upright and opaque, in mode "L", "RGB", or "F" on 0 … 255. `verbatim` leaves the stored tones as they are."""
-    # Looking for an orientation that is not there takes a sixth of the time of a tiny JPEG.
-    if image.format != "JPEG" or "exif" in image.info or "xmp" in image.info:
+    image.load()
+    # Looking for an orientation that is not there takes a sixth of the time of a tiny file.
+    if image.format not in ("JPEG", "PNG") or any("exif" in key or "xmp" in key for key in map(str, image.info)):
         ImageOps.exif_transpose(image, in_place=True)
     profile = None if verbatim else image.info.get("icc_profile")
     if image.mode in (*DEEP_MODES, "F"):
@@ -76,7 +77,7 @@ def flattened(image: Image.Image, bit_depth: int = 16, verbatim: bool = False) -
     paletted = image.mode in ("P", "PA")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
-    image = image.convert(mode)
+    image = image if image.mode == mode else image.convert(mode)
     return to_srgb(image.convert("L") if paletted and not np.ptp(np.asarray(image), axis=2).any() else image, profile)
 
 
@@ -107,7 +108,8 @@ def cropped(
         right, bottom = min(left + width * have / want, image.width), min(top + height * have / want, image.height)
         image = image.resize((width, height), Image.Resampling.BILINEAR, (left, top, right, bottom))
     values = np.asarray(image, dtype=np.float32).reshape(height, width, -1).transpose(2, 0, 1) / 127.5 - 1
-    return np.broadcast_to(values[..., ::-1] if flip else values, (channels, height, width))
+    values = values[..., ::-1] if flip else values
+    return values if len(values) == channels else np.broadcast_to(values, (channels, height, width))
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,17 @@ from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE
 from diffusers_schedules.training.networks import Network
 from diffusers_schedules.training.optimizer import build_optimizer, laid_out_like
 from diffusers_schedules.training.plan import RunPlan
+from diffusers_schedules.training.shortcuts import Shortcuts
 
 MAX_GRADIENT_NORM = 1.0
 MOST_JOINING_STEPS = 500
 
 training_noise.register(TrainingNoise, lambda levels: levels)
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` formats a traceback for each kind of device that is not in use, which takes a millisecond."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
 
 
 class _Step(nn.Module):
@@ -63,6 +69,7 @@ class Learner:
         objective.to(accelerator.device)
         self.trained = {name: w for name, w in self.network.model.train().named_parameters() if w.requires_grad}
         self.weights: list[Tensor] = list(self.trained.values())
+        self.shortcuts = Shortcuts(self.network.model)
         optimizer = build_optimizer(self.network.model, objective, settings)
         # Left out of `prepare`, which would step it once for each process.
         self.lr_curve = get_scheduler(
@@ -93,7 +100,9 @@ class Learner:
         return network
 
     def _prepared(self, step: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
-        return self.accelerator.prepare(step, optimizer)
+        step, wrapped = self.accelerator.prepare(step, optimizer)
+        # The wrapper searches the import path twice in each step, and only a loss scaler or a TPU needs it.
+        return step, wrapped if self.accelerator.scaler or self.accelerator.device.type == "xla" else optimizer
 
     def _holding_gradients(self) -> AbstractContextManager:
         return self.accelerator.no_sync(self.module)
@@ -131,13 +140,13 @@ class Learner:
         for part in range(parts):
             batch, last = next(batches), part == parts - 1
             place = batch.first_place
-            torch.manual_seed(derived_seed(seed, DROPOUT, self.step, place))
+            _seed(accelerator.device, derived_seed(seed, DROPOUT, self.step, place))
             samples, conditioning = self.task.encode(
                 batch,
                 settings.condition_dropout or 0.0,
                 partial(noise_like, first_place=place, key=(seed, LATENTS, self.step)),
             )
-            with nullcontext() if last else self._holding_gradients():
+            with nullcontext() if last else self._holding_gradients(), self.shortcuts.taken():
                 loss = self.module(
                     samples,
                     noise=noise_like(samples, place, (seed, NOISE, self.step)),

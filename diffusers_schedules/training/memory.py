@@ -71,6 +71,8 @@ class Examples(Sequence[Record]):
         return self._record(index, self.data[index])
 
     def rows(self, indices: Sequence[int]) -> list[Record]:
+        if isinstance(self.data, np.ndarray) and self.data.ndim > 1:
+            return [Record(f"example {index}", self.data[index]) for index in indices]
         if hasattr(self.data, "__getitems__"):
             return list(map(self._record, indices, self.data.__getitems__(list(indices))))
         return [self[index] for index in indices]

@@ -1,0 +1,58 @@
+import copy
+
+import pytest
+import torch
+from diffusers import UNet2DModel
+from diffusers.models.upsampling import Upsample2D
+from torch.testing import assert_close
+
+from diffusers_schedules.training import shortcuts
+from diffusers_schedules.training.shortcuts import Shortcuts
+from diffusers_schedules.training.unets import unet_config
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_shortcuts_keep_values_gradients_and_dropout(monkeypatch, checkpointing):
+    model = UNet2DModel.from_config(unet_config("small", (14, 18), 3), dropout=0.3).double()
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    images, folded = torch.randn(3, 3, 14, 18).double(), []
+    monkeypatch.setattr(
+        shortcuts,
+        "conv_transpose2d",
+        lambda *args, **kwargs: folded.append(1) or torch.conv_transpose2d(*args, **kwargs),
+    )
+
+    def results():
+        torch.manual_seed(0)
+        output = model(images, 500).sample
+        return output, torch.autograd.grad(output.square().sum(), list(model.parameters()))
+
+    def layers():
+        return [(type(layer), layer.training) for layer in model.modules()]
+
+    expected, before = results(), layers()
+    with pytest.raises(SystemError), Shortcuts(model).taken():
+        assert_close(results(), expected, atol=1e-5, rtol=1e-5)
+        raise SystemError
+    assert folded and layers() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "size"),
+    [
+        ({"kernel_size": 5, "padding": 2}, None, None),
+        ({"interpolate": False}, None, None),
+        ({"norm_type": "ln_norm", "eps": 1e-5}, None, None),
+        ({}, None, (15, 15)),
+        ({}, lambda conv: setattr(conv, "padding_mode", "circular"), None),
+        ({}, lambda conv: conv.register_forward_hook(lambda _, __, output: -output), None),
+    ],
+)
+def test_an_unusual_upsampler_is_left_alone(options, change, size):
+    layer, images = Upsample2D(4, use_conv=True, **options), torch.randn(2, 4, 8, 8)
+    if change:
+        change(layer.conv)
+    expected = copy.deepcopy(layer)(images, size)
+    with Shortcuts(layer).taken():
+        assert torch.equal(layer(images, size), expected)

@@ -25,7 +25,7 @@ TURN, TURNS = (20, 6) if ON_GPU else (3, 8)
 # Side, channels, batch size and whether ours is compiled.
 CASES = {
     "cuda": [(64, 3, 16, False), (64, 3, 16, True)],
-    "cpu": [(64, 3, 16, False), (32, 3, 16, False), (28, 1, 64, False), (32, 3, 16, True)],
+    "cpu": [(64, 3, 16, False), (32, 3, 16, False), (28, 1, 64, False), (16, 3, 16, False), (16, 3, 16, True)],
 }
 
 

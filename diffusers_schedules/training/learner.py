@@ -19,7 +19,7 @@ from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE
 from diffusers_schedules.training.networks import Network
 from diffusers_schedules.training.optimizer import build_optimizer, laid_out_like
 from diffusers_schedules.training.plan import RunPlan
-from diffusers_schedules.training.shortcuts import Shortcuts
+from diffusers_schedules.training.shortcuts import Shortcuts, suits_channels_first
 
 MAX_GRADIENT_NORM = 1.0
 MOST_JOINING_STEPS = 500
@@ -65,6 +65,8 @@ class Learner:
             task.model.enable_gradient_checkpointing()
         if settings.enable_xformers_memory_efficient_attention:
             task.model.enable_xformers_memory_efficient_attention()
+        # A compiled model does not use torch's normalisation kernels.
+        self.channels_first = not settings.compile and suits_channels_first(task.model, accelerator.device)
         self.network = self._placed(task.network)
         objective.to(accelerator.device)
         self.trained = {name: w for name, w in self.network.model.train().named_parameters() if w.requires_grad}
@@ -97,6 +99,8 @@ class Learner:
     def _placed(self, network: Network) -> Network:
         """The network to train, on its device."""
         network.to(self.accelerator.device)
+        if self.channels_first:
+            nn.Module.to(network.model, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return network
 
     def _prepared(self, step: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
@@ -146,6 +150,9 @@ class Learner:
                 settings.condition_dropout or 0.0,
                 partial(noise_like, first_place=place, key=(seed, LATENTS, self.step)),
             )
+            if self.channels_first:
+                # A channels-last input would take every layer with it.
+                samples = samples.clone(memory_format=torch.contiguous_format)
             with nullcontext() if last else self._holding_gradients(), self.shortcuts.taken():
                 loss = self.module(
                     samples,

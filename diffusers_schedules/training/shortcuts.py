@@ -1,9 +1,12 @@
-"""Cheaper ways to the same values and gradients, for two of the layers of diffusers' UNets."""
+"""Cheaper ways to the same values and gradients, for diffusers' UNets."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
+from diffusers import UNet2DModel
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
@@ -11,6 +14,8 @@ from torch.nn.functional import avg_pool2d, conv_transpose2d
 
 # With fewer pixels in a batch for each channel, folding the kernel costs more than it saves.
 PIXELS_PER_CHANNEL = 4
+# On a CPU, torch normalises channels-last images of fewer pixels so slowly that the convolutions' gain is lost.
+CHANNELS_LAST_PIXELS = 1024
 
 
 class _FoldedUpsample(Upsample2D):
@@ -30,8 +35,14 @@ def _folds(layer: nn.Module) -> bool:
     # A LoRA replaces the convolution with a class of its own.
     if type(layer) is not Upsample2D or type(conv) is not nn.Conv2d:
         return False
+    hooked = conv._forward_pre_hooks or conv._forward_hooks
     usual = (conv.kernel_size, conv.padding, conv.padding_mode) == ((3, 3), (1, 1), "zeros")
-    return usual and layer.interpolate and layer.norm is None and not (conv._forward_pre_hooks or conv._forward_hooks)
+    return usual and bool(layer.interpolate) and layer.norm is None and not hooked
+
+
+def suits_channels_first(model: nn.Module, device: torch.device) -> bool:
+    size = model.config.sample_size if isinstance(model, UNet2DModel) and device.type == "cpu" else None
+    return size is not None and bool(np.broadcast_to(size, 2).prod() < CHANNELS_LAST_PIXELS)
 
 
 class Shortcuts:

@@ -1,9 +1,12 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from diffusers import UNet2DModel
 from diffusers.models.upsampling import Upsample2D
+from runs import assert_same_run
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from diffusers_schedules.training import shortcuts
@@ -56,3 +59,16 @@ def test_an_unusual_upsampler_is_left_alone(options, change, size):
     expected = copy.deepcopy(layer)(images, size)
     with Shortcuts(layer).taken():
         assert torch.equal(layer(images, size), expected)
+
+
+def test_a_compiled_run_is_one_graph_and_trains_the_same_weights(train, monkeypatch, tmp_path):
+    torch._dynamo.reset()
+    small = {"sample_size": 8, "block_out_channels": (8, 8), "norm_num_groups": 4, "add_attention": False}
+    UNet2DModel.from_config(unet_config("small", 14, 3) | small).save_config(tmp_path / "unet")
+    settings = {"model_config_name_or_path": str(tmp_path / "unet"), "checkpointing_steps": 2, "eval_batch_size": 1}
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=(graphs := CompileCounterWithBackend("eager")))
+    )
+    compiled = train("compiled", compile=True, **settings)
+    assert graphs.frame_count == 1
+    assert_same_run(compiled, train("eager", **settings), 1e-5)

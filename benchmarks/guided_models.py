@@ -3,7 +3,8 @@
     python benchmarks/guided_models.py [NAME ...]
 
 trains them, in about five minutes of one core each, and draws their samples into the cache. Constants are chosen on the
-Fashion-MNIST models and on `flux-photos`, which is trained only if named. The emoji models are only ever reported on.
+Fashion-MNIST models, `flux-photos` and `sd-photos8`; the last two are trained only if named. The emoji models are only
+ever reported on.
 """
 
 import sys
@@ -20,7 +21,7 @@ from tqdm.auto import trange
 
 from diffusers_schedules.training.optimizer import MuonAdamW
 
-DATA = {"fashion": (clothes, 4), "emoji": (emoji, 8), "photos": (photos, 4)}
+DATA = {"fashion": (clothes, 4), "emoji": (emoji, 8), "photos": (photos, 4), "photos8": (photos, 8)}
 NAMES = ("sd-fashion", "flux-fashion", "sd-emoji", "flux-emoji")
 TOKENS, TEXT_WIDTH, BLANK_SHARE = 2, 32, 0.15
 BATCH_SIZE, LEARNING_RATE = 32, 0.005

@@ -12,6 +12,7 @@ python benchmarks/guided.py report
 import argparse
 import inspect
 import json
+import math
 import time
 from statistics import geometric_mean
 
@@ -144,7 +145,7 @@ def cached(model, _):
 def best(rows, steps, *kinds, **labels):
     """The lowest RMSE and, separately, the lowest DINOv2 distance."""
     rows = [row for row in rows if row["steps"] == steps and row["kind"] in kinds and labels.items() <= row.items()]
-    return [min(row[key] for row in rows if key in row) for key in ("rmse", "dino")]
+    return [min((row[key] for row in rows if key in row), default=math.nan) for key in ("rmse", "dino")]
 
 
 def cell(errors):

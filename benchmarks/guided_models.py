@@ -19,7 +19,7 @@ from guided_data import CLASSES, SIDE, PatchAutoencoder, clothes, emoji, photos
 from torch.nn import functional
 from tqdm.auto import trange
 
-from diffusers_schedules.training.optimizer import MuonAdamW
+from diffusers_schedules.muon import MuonAdamW
 
 DATA = {"fashion": (clothes, 4), "emoji": (emoji, 8), "photos": (photos, 4), "photos8": (photos, 8)}
 NAMES = ("sd-fashion", "flux-fashion", "sd-emoji", "flux-emoji")

@@ -166,7 +166,7 @@ def main():
     parser.add_argument("--feature_model", default=FEATURE_MODEL)
     parser.add_argument("--noises", type=int, default=64)
     parser.add_argument("--screen", type=int, help="Rank the stock configurations on this many noises first.")
-    parser.add_argument("--budget", type=int, default=5000, help="Tuning's.")
+    parser.add_argument("--budget", type=int, default=4000, help="Tuning's.")
     parser.add_argument("--tuned_calls", type=int, nargs="+", default=[5], help="The picture needs 5 among them.")
     parser.add_argument("--no_tuning", action="store_true")
     args = parser.parse_args()

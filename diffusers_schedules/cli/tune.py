@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     add = parser.add_argument
     add("--num_inference_steps", type=int, nargs="+", required=True, help="One or more step counts.")
-    add("--budget", type=int, help="Model calls, per image. Default: 650 to 24,000, fewer for larger images.")
+    add("--budget", type=int, help="Model calls, per image. Default: 500 to 32,000, fewer for larger images.")
     add("--batch_size", type=int, help="Default: 16 for pixel models, 2 for latent ones.")
     add("--output_dir", type=Path, default=Path("tuned-scheduler"), help="Default: tuned-scheduler.")
     add("--overwrite_output_dir", action="store_true", help="Replace a scheduler that is already there.")

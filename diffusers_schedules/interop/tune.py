@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from diffusers_schedules.tuning.sampler import Fit, Scope
 from diffusers_schedules.tuning.spectrum import Spectrum
 
 # The default budget: enough calls for a dozen trajectories, and as many more as a small sample needs to teach as much.
-FEWEST_CALLS, NUMBERS_SEEN, MAX_DEFAULT_BUDGET = 650, 24_000_000, 24_000
+FEWEST_CALLS, NUMBERS_SEEN, MAX_DEFAULT_BUDGET = 500, 64_000_000, 32_000
 FEWEST_REFERENCE_STEPS, MOST_REFERENCE_STEPS = 24, 64
 HELD_OUT_SHARE = 1 / 8
 MAX_REFERENCE_BYTES = 2**29
@@ -81,7 +82,8 @@ class _Tuner:
             means = torch.cat([self._tiles(batch, [self.layout.samples(mean)])[0] for batch in costs.fitting])
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
         samples, denoised = torch.cat([k.samples for k in kept], dim=1), torch.cat([k.denoised for k in kept], dim=1)
-        self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means)
+        guidance = fmean(self.scope.guidance)
+        self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means, guidance)
 
     def _scope(self, caller: Caller, kept: list[_Trajectories]) -> Scope:
         side, mean = 0 if self.layout.kind == "flat" else max(tile_size(self.layout)), None
@@ -172,7 +174,7 @@ def tune(
         pipe: Any supported pipeline that starts from pure noise.
         num_inference_steps: One or more step counts, each up to 32. They share one set of reference trajectories.
         budget: About how many model calls to spend, counted per image. The default follows the sample's size, from 740
-            at Flux's 1,024 px to 24,000. Each further step count adds up to half as many again.
+            at Flux's 1,024 px to 32,000. Each further step count adds up to half as many again.
         batch_size: Images for each pipeline call. By default 16, or 2 for a pipeline with an autoencoder.
         **call_arguments: What you will call the pipeline with: a list as `prompt` or `class_labels`, `guidance_scale`,
             `height`, `width` and so on. A list as `guidance_scale` or `true_cfg_scale` gives one fit for that range.

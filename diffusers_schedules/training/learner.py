@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from diffusers_schedules.losses.objective import DiffusionLoss
 from diffusers_schedules.losses.training_noise import TrainingNoise, training_noise
+from diffusers_schedules.muon import laid_out_like
 from diffusers_schedules.solvers.denoiser import Model
 from diffusers_schedules.training.averages import PowerAverages
 from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
 from diffusers_schedules.training.networks import Network
-from diffusers_schedules.training.optimizer import build_optimizer, laid_out_like
+from diffusers_schedules.training.optimizer import build_optimizer
 from diffusers_schedules.training.plan import RunPlan
 from diffusers_schedules.training.shortcuts import Shortcuts, suits_channels_first
 

@@ -16,9 +16,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from diffusers_schedules.muon import laid_out_like
 from diffusers_schedules.training.learner import Learner
 from diffusers_schedules.training.networks import Network, OwnNetwork
-from diffusers_schedules.training.optimizer import laid_out_like
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -18,12 +18,16 @@ def mean_square(pictures: Tensor) -> Tensor:
     return pictures.square().mean((1, 2, 3), keepdim=True)
 
 
+def whole_error(error: Tensor, floor: float) -> Tensor:
+    """The logarithm of the squared RMSE."""
+    return 2 * (mean_square(error) + floor).sqrt().mean().log()
+
+
 def visible_error(error: Tensor, floor: float) -> Tensor:
     """A mean logarithm of squared errors: of each whole picture, of each 3×3 area, and of its fine detail.
 
     Halving a faint error in a flat area, where it shows, then gains as much as halving a large one in a busy area.
     Squared errors below `floor` hardly count.
     """
-    whole = 2 * (mean_square(error) + floor).sqrt().mean().log()
     local = blurred(torch.stack([error, error - blurred(error)], dim=1).square().mean(2))
-    return whole.lerp((local + floor).log().mean(), LOCAL_SHARE)
+    return whole_error(error, floor).lerp((local + floor).log().mean(), LOCAL_SHARE)

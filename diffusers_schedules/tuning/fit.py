@@ -1,19 +1,20 @@
-"""Fitting a sampler to a `Surrogate`: least squares step by step, then gradient descent on the result's error."""
+"""Fitting a sampler to a `Surrogate`: least squares step by step, then gradient descent on its errors."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from diffusers_schedules.tuning.errors import mean_square, visible_error
+from diffusers_schedules.muon import MuonAdamW
+from diffusers_schedules.tuning.errors import mean_square, visible_error, whole_error
 from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.refiner import VIEWS, Refiners, initial_weights
+from diffusers_schedules.tuning.refiner import VIEWS, Refiners, initial_layers
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS, RINGS, Spectrum
 from diffusers_schedules.tuning.surrogate import TINY, Surrogate
 
 # Real runs of the sampler. Each corrects the surrogate where the last descent has taken the sampler.
-ROUNDS = 4
+ROUNDS = 2
 # Gains are fitted at this many rings and interpolated between, which also serves rings that the tiles lack.
 KNOTS = 5
 RIDGE = 1e-6
@@ -24,9 +25,11 @@ MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
 SCALE_RANGE = (1e-4, 1e4)
 BATCH_PIXELS, SMALLEST_BATCH = 4096, 4
 # Each round sees every tile about this often.
-EPOCHS, MAX_UPDATES, TAIL_UPDATES = 12, 300, 40
-GAIN_RATE, LEVEL_RATE, REFINER_RATE, WEIGHT_DECAY = 0.02, 0.02, 0.01, 0.1
+EPOCHS, MAX_UPDATES, TAIL_UPDATES = 20, 400, 40
+GAIN_RATE, REFINER_RATE, MUON_RATE, WEIGHT_DECAY = 0.02, 0.01, 0.0075, 0.1
 MAX_GRADIENT = 1.0
+# The weight of each call's distance from the reference. On the result alone, a fit learns the surrogate's mistakes.
+PATH_WEIGHT = 0.6
 # In log-SNR.
 SMALLEST_GAP = 0.05
 # As a share of the squared error that least squares leaves.
@@ -60,12 +63,11 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
 
 
 class Learner:
-    """A sampler that starts as the least-squares one for `log_snr`, and whose levels may move down to `cleanest`."""
+    """A sampler that starts as the least-squares one for `log_snr`."""
 
-    def __init__(self, surrogate: Surrogate, log_snr: Tensor, cleanest: float, refine: bool) -> None:
+    def __init__(self, surrogate: Surrogate, log_snr: Tensor, refine: bool) -> None:
         calls, results = len(log_snr), surrogate.reference.results
-        self.generator, self.cleanest = torch.Generator().manual_seed(0), cleanest
-        self.first, self.levels = log_snr[:1], log_snr[1:].clone().requires_grad_()
+        self.generator, self.log_snr = torch.Generator().manual_seed(0), log_snr
         self.gains, self.directions = torch.zeros(calls, FIXED_TERMS + calls, BANDS).float(), []
         rows = torch.randperm(len(results), generator=self.generator)[: LEAST_SQUARES_NUMBERS // results[0].numel() + 1]
         targets, scales = [*surrogate.reference.at(log_snr, rows)[0][1:], results[rows]], list[Tensor]()
@@ -82,39 +84,47 @@ class Learner:
             sizes = torch.stack(call.memory.views(call.noise, change)).square().mean((1, 3, 4)).sqrt().flatten()
             scales.append(torch.cat([sizes.where(sizes > 0, scales[-1][-1] / 2 if scales else left), left]))
         self.floor = FLOOR * float(left) ** 2 + TINY
-        self.moves = [directions.new_zeros(directions.shape[2], requires_grad=True) for directions in self.directions]
-        self.refiners = None
-        if refine:
-            drawn = [initial_weights(len(sizes) // VIEWS, self.generator) for _ in range(calls)]
-            stored_scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
-            self.refiners = Refiners(torch.stack(drawn).requires_grad_(), stored_scales)
+        self.moves = [directions.new_zeros(directions.shape[2]) for directions in self.directions]
+        self.scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
+        # For each step, the kernel and the bias of each layer in turn.
+        self.layers = [initial_layers(len(sizes) // VIEWS, self.generator) for _ in range(calls * refine)]
 
     def fit(self) -> Fit:
         moved = [directions @ move for directions, move in zip(self.directions, self.moves)]
         gains = self.gains + torch.nn.utils.rnn.pad_sequence(moved, batch_first=True)
-        return Fit(torch.cat([self.first, self.levels]), gains, self.refiners)
+        if not self.layers:
+            return Fit(self.log_snr, gains)
+        weights = torch.cat([part.flatten() for parts in self.layers for part in parts]).view(len(self.layers), -1)
+        return Fit(self.log_snr, gains, Refiners(weights, self.scales))
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        hidden = [kernel for parts in self.layers for kernel in parts[:-2:2]]
+        others = [part for parts in self.layers for part in (*parts[1:-2:2], *parts[-2:])]
+        groups = [
+            {"params": self.moves, "lr": GAIN_RATE, "weight_decay": 0},
+            {"params": others, "lr": REFINER_RATE, "weight_decay": WEIGHT_DECAY},
+            {"params": hidden, "lr": MUON_RATE, "weight_decay": 2 * WEIGHT_DECAY, "muon": True},
+        ]
+        return MuonAdamW(groups, betas=(0.9, 0.99), foreach=True)
 
     @torch.enable_grad()
-    def descend(self, surrogate: Surrogate, most_updates: int, pace: float, moving: bool = True) -> None:
-        results = surrogate.reference.results
+    def descend(self, surrogate: Surrogate, most_updates: int, pace: float) -> None:
+        results, optimizer = surrogate.reference.results, self._optimizer()
         batch = max(SMALLEST_BATCH, BATCH_PIXELS // results[0, 0].numel())
         updates = min(most_updates, EPOCHS * -(-len(results) // batch))
-        groups = [{"params": self.moves, "lr": GAIN_RATE}, {"params": [self.levels], "lr": LEVEL_RATE * moving}]
-        if self.refiners:
-            groups.append({"params": [self.refiners.weights], "lr": REFINER_RATE, "weight_decay": WEIGHT_DECAY})
-        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0, foreach=True)
         rates = [group["lr"] for group in optimizer.param_groups]
-        trained = [values for group in optimizer.param_groups for values in group["params"]]
+        trained = [values.requires_grad_() for group in optimizer.param_groups for values in group["params"]]
         for done in range(updates):
             for group, rate in zip(optimizer.param_groups, rates):
                 group["lr"] = rate * pace * min((done + 1) / 10, 1 - done / updates)
-            fit, rows = self.fit(), torch.randperm(len(results), generator=self.generator)[:batch]
-            *_, end = surrogate.calls(fit, rows, surrogate.answers(fit.log_snr, rows, self.generator))
+            rows = torch.randperm(len(results), generator=self.generator)[:batch]
+            _, *later, end = surrogate.calls(self.fit(), rows, surrogate.answers(self.log_snr, rows, self.generator))
+            path = surrogate.reference.at(self.log_snr[1:], rows)[0]
+            strayed = sum(whole_error(call.sample - target, TINY) for call, target in zip(later, path))
             optimizer.zero_grad()
-            visible_error(end.sample - results[rows], self.floor).backward()
+            (visible_error(end.sample - results[rows], self.floor) + PATH_WEIGHT * pace * strayed).backward()
             if torch.nn.utils.clip_grad_norm_(trained, MAX_GRADIENT).isfinite():
                 optimizer.step()
-            self.levels.data.copy_(_in_order(torch.cat([self.first, self.levels.data]), self.cleanest)[1:])
 
 
 def _in_order(log_snr: Tensor, cleanest: float) -> Tensor:
@@ -132,21 +142,21 @@ def fit_sampler(
 
     `run` takes a fit through the real model, and gives the reference's tiles of x̂₀ at each call.
     """
-    log_snr, *grids = (_in_order(reference.spread(first, calls - step), cleanest) for step, first in enumerate(entries))
-    surrogate = Surrogate.blind(reference, Spectrum.of(reference.results, side), log_snr)
-    fit = Learner(surrogate, log_snr, cleanest, refine=False).fit()
+    spectrum = Spectrum.of(reference.results, side)
+    log_snr, *grids = (_in_order(levels, cleanest) for levels in reference.spread(spectrum, entries, calls))
+    surrogate = Surrogate.blind(reference, spectrum, log_snr)
+    fit = Learner(surrogate, log_snr, refine=False).fit()
     refine = side > 0 and calls <= MAX_REFINED_CALLS and reference.results.shape[1] <= MAX_REFINED_CHANNELS
     for done in range(ROUNDS):
         surrogate = surrogate.after_run(fit, run(fit))
         if not done:
-            learner = Learner(surrogate, log_snr, cleanest, refine)
-        # The last round keeps its levels, so that what it measured there stays true.
-        learner.descend(surrogate, MAX_UPDATES, pace=1 - 0.6 * done / ROUNDS, moving=done + 1 < ROUNDS)
+            learner = Learner(surrogate, log_snr, refine)
+        learner.descend(surrogate, MAX_UPDATES, pace=1 - 0.6 * done / ROUNDS)
         fit = learner.fit()
     fits = [fit]
     for grid in grids:
-        joining = surrogate.part_way(fit.log_snr, grid)
-        learner = Learner(joining, grid, cleanest, refine=False)
-        learner.descend(joining, TAIL_UPDATES, pace=2)
+        joining = surrogate.part_way(log_snr, grid)
+        learner = Learner(joining, grid, refine)
+        learner.descend(joining, TAIL_UPDATES, pace=1)
         fits.append(learner.fit())
     return fits

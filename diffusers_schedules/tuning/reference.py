@@ -1,9 +1,11 @@
 """Finely solved trajectories, which a fitted sampler learns to follow, cut into tiles so that size costs nothing."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,9 +16,13 @@ from diffusers_schedules.schedules.processes import unit_alpha_sigma
 from diffusers_schedules.tuning.errors import mean_square
 from diffusers_schedules.tuning.layout import Layout
 from diffusers_schedules.tuning.refiner import CONTEXT
+from diffusers_schedules.tuning.spectrum import Spectrum
 
 Rows = Tensor | slice
 NODES = 4
+# Later steps mend part of an early error, and less of it under strong guidance. At these scales, its growth counts to
+# these powers.
+GUIDANCES, GROWTH_POWERS = (4.0, 7.5), (0.25, 0.8)
 
 
 def tile_size(layout: Layout) -> tuple[int, int]:
@@ -43,7 +49,7 @@ def _angle(log_snr: Tensor) -> Tensor:
 class Reference:
     """`samples[level]` and `denoised[level]` for each of `log_snr`, whose last is the clean end.
 
-    `mean` holds the same tiles of the mean image, if there is one.
+    `mean` holds the same tiles of the mean image, if there is one. `guidance` is the runs' mean scale.
     """
 
     prediction: Prediction
@@ -51,6 +57,7 @@ class Reference:
     samples: Tensor
     denoised: Tensor
     mean: Tensor | None
+    guidance: float = 1.0
 
     def __post_init__(self) -> None:
         self._angles = _angle(self.log_snr)
@@ -60,19 +67,28 @@ class Reference:
     def results(self) -> Tensor:
         return self.samples[-1]
 
-    def spread(self, first: float, calls: int) -> Tensor:
-        """Levels from `first` on, at which first-order steps err equally: by their length times x̂₀'s movement."""
-        moved = torch.stack([mean_square(then - now).sqrt().mean() for now, then in pairwise(self.denoised)])
-        lengths = functional.pad(((moved + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
-        start = interpolate(_angle(as_float64(first)), self._angles, lengths)
-        # No later call mends the last step, so it is half as long.
-        places = start.lerp(lengths[-1], torch.arange(1, calls).double() / (calls - 0.5))
-        return functional.pad(2 * interpolate(places, lengths, self._angles).tan().log(), (1, 0), value=first)
+    def spread(self, spectrum: Spectrum, entries: list[float], calls: int) -> Iterator[Tensor]:
+        """For a run from each step, entered at its level in `entries`: levels whose first-order steps do equal harm.
+
+        A step errs by its length times x̂₀'s movement. On the way to the result, an error grows most where the data
+        has most energy, as it would if each frequency were Gaussian.
+        """
+        power = float(np.interp(self.guidance, GUIDANCES, GROWTH_POWERS))
+        energy, moved = spectrum.forward(self.results).square().mean(0), []
+        for (now, then), angle in zip(pairwise(self.denoised), self._angles.unfold(0, 2, 1).mean(1).tolist()):
+            growth = (energy / (math.sin(angle) ** 2 * energy + math.cos(angle) ** 2)) ** (power / 2)
+            moved.append(mean_square(growth * spectrum.forward(then - now)).sqrt().mean())
+        lengths = functional.pad(((torch.stack(moved) + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
+        for left, first in zip(range(calls, 0, -1), entries):
+            start = interpolate(_angle(as_float64(first)), self._angles, lengths)
+            # No later call mends the last step, so it is half as long.
+            places = start.lerp(lengths[-1], torch.arange(1, left).double() / (left - 0.5))
+            yield functional.pad(2 * interpolate(places, lengths, self._angles).tan().log(), (1, 0), value=first)
 
     def at(self, log_snr: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         """The samples and their x̂₀ at each of `log_snr`: cubics in the angle between signal and noise."""
         angle = _angle(log_snr)
-        left = (torch.searchsorted(self._angles, angle.detach()) - NODES // 2).clamp(0, len(self._angles) - NODES)
+        left = (torch.searchsorted(self._angles, angle) - NODES // 2).clamp(0, len(self._angles) - NODES)
         places, same = left[:, None] + torch.arange(NODES), torch.eye(NODES)
         nodes = self._angles[places]
         ratios = (angle[:, None] - nodes)[:, None] / (nodes[:, :, None] - nodes[:, None] + same)

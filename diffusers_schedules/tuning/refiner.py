@@ -76,13 +76,13 @@ def part_sizes(shapes: list[tuple[int, ...]]) -> list[int]:
     return [size for shape in shapes for size in (math.prod(shape), shape[0])]
 
 
-def initial_weights(channels: int, generator: torch.Generator) -> Tensor:
+def initial_layers(channels: int, generator: torch.Generator) -> list[Tensor]:
     """Every kernel starts as its centre and the output at zero; from random kernels the network memorises sooner."""
     parts, shapes = [], layer_shapes(channels)
     for gain, (outputs, inputs, side, _) in zip((*[1.7] * (len(shapes) - 1), 0), shapes):
         drawn = gain * (2 * torch.rand(outputs, inputs + 1, generator=generator) - 1) / inputs**0.5
-        parts += [functional.pad(drawn[:, 1:, None, None], [side // 2] * 4).flatten(), drawn[:, 0]]
-    return torch.cat(parts).float()
+        parts += [functional.pad(drawn[:, 1:, None, None], [side // 2] * 4), drawn[:, 0]]
+    return [part.float().contiguous() for part in parts]
 
 
 class Refiners(NamedTuple):

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 import diffusers_schedules as ds
 from diffusers_schedules.cli import main
 from diffusers_schedules.evaluation.loading import load_pipeline
+from diffusers_schedules.muon import orthogonalised
 from diffusers_schedules.training import learner
 from diffusers_schedules.training.checkpoints import checkpoints_in, load_state
-from diffusers_schedules.training.optimizer import orthogonalised
 
 
 def mean_colours(images):

@@ -68,6 +68,22 @@ def test_a_reference_is_right_between_its_levels(prediction):
     assert_close(between, gaussian_path(prediction, levels, noise), atol=2e-3, rtol=0)
 
 
+def test_levels_are_even_on_a_steady_path_and_noisier_where_early_errors_grow():
+    angles, spectrum = torch.linspace(0, math.pi / 2, 41).double(), Spectrum((1, 1, 4), 0, CPU)
+    log_snr, denoised = 2 * angles.tan().log(), angles.float().view(-1, 1, 1, 1, 1).expand(-1, 2, 1, 1, 4)
+    log_snr[0], log_snr[-1] = stored.PURE_NOISE, math.inf
+
+    def spread(deviation, guidance=1.0):
+        reference = Reference(Prediction(), log_snr, torch.full_like(denoised, deviation), denoised, None, guidance)
+        return [(levels / 2).exp().atan() for levels in reference.spread(spectrum, [stored.PURE_NOISE, 0.0], 4)]
+
+    # At unit variance an error keeps its size. The second run enters half way, with three calls left.
+    (whole, joined), (grown, _), (guided, _) = spread(1.0), spread(10.0), spread(10.0, 7.5)
+    assert_close(whole, torch.arange(4).double() / 3.5 * math.pi / 2, atol=1e-4, rtol=0)
+    assert_close(joined, (1 + torch.arange(3).double() / 2.5) * math.pi / 4, atol=1e-4, rtol=0)
+    assert (grown[1:] < whole[1:] - 0.01).all() and (guided[1:] < grown[1:] - 0.01).all()
+
+
 def test_a_response_finds_each_bands_slope_and_repeats_what_it_saw():
     spectrum, error, slope = Spectrum((3, 32, 32), 32, CPU), torch.randn(64, 3, 32, 32), torch.randn(1, BANDS)
     answer = spectrum.combine(slope, spectrum.forward(error)[None]) + 0.1 * torch.randn_like(error)

@@ -174,10 +174,10 @@ def test_tuning_says_its_cost_first_and_keeps_to_it(capsys):
     (pipe, _), counted, said = tiny.ddpm(), [], []
     pipe.unet.conv_in.register_forward_hook(lambda module, args, output: counted.append(len(output)))
     pipe.unet.conv_in.register_forward_hook(lambda *_: said.append(capsys.readouterr().out))
-    ds.tune(pipe, 3, budget=330, batch_size=4)
+    ds.tune(pipe, 3, budget=400, batch_size=4)
     alone = sum(counted)
-    assert 250 < alone <= 330 and f"{alone} model calls" in said[1]
-    ds.tune(pipe, [2, 3], **SMALL | {"budget": 330})
+    assert 300 < alone <= 400 and f"{alone} model calls" in said[1]
+    ds.tune(pipe, [2, 3], **SMALL | {"budget": 400})
     assert sum(counted) - alone < 1.5 * alone
 
 

@@ -28,6 +28,7 @@ from diffusers_schedules.losses.noise_samplers import NoiseSampler
 from diffusers_schedules.losses.objective import DiffusionLoss
 from diffusers_schedules.plugins import PluginError, callback_class, scheduler_class
 from diffusers_schedules.schedules.base import BetaTable, Schedule
+from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.curves import (
     CosineSchedule,
     EDMSchedule,
@@ -47,6 +48,7 @@ from diffusers_schedules.solvers.grids import Grid
 from diffusers_schedules.solvers.plan import Solver, Step
 
 __all__ = [
+    "Baseline",
     "BetaTable",
     "CosineSchedule",
     "DebiasedCallback",

@@ -25,12 +25,27 @@ def laid_out_like(weight: Tensor, values: Tensor) -> Tensor:
     return torch.empty_like(weight).copy_(values)
 
 
+def _whitening(gram: Tensor) -> Tensor:
+    """The product of the iteration's factors, from the small Gram matrix alone. It needs float32."""
+    linear, cubic, quintic = NEWTON_SCHULZ
+    product = factor = None
+    for _ in range(5):
+        gram = gram if factor is None else factor @ gram @ factor
+        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
+        product = factor if product is None else factor @ product
+    assert product is not None
+    return product
+
+
 def orthogonalised(matrices: Tensor) -> Tensor:
     """A stack of matrices with all their singular values moved to about 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     x = x.bfloat16() if x.is_cuda else x
+    if not x.is_cuda and x.shape[2] > 2 * x.shape[1] >= 64:
+        return _whitening(x @ x.mT) @ x
     linear, cubic, quintic = NEWTON_SCHULZ
     for _ in range(5):
         gram = x @ x.mT

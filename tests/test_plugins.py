@@ -43,7 +43,7 @@ import diffusers, diffusers_schedules
 pipe = diffusers.DiffusionPipeline.from_pretrained({str(tmp_path / "run")!r})
 print(pipe.scheduler.schedule, len(pipe(num_inference_steps=3).images))
 """
-    assert "Shifted(base=PowerSchedule(power=0.7, limit=10.0)" in python("-c", script, PYTHONPATH=site).stdout
+    assert "PowerSchedule(power=0.7, limit=10.0) 1" in python("-c", script, PYTHONPATH=site).stdout
     with pytest.raises(ds.PluginError, match="install that package"):
         ds.LogSNRScheduler.from_pretrained(tmp_path / "run/scheduler")
 

@@ -155,7 +155,7 @@ def compare(
                 bar.update()
                 try:
                     results.append(sampler.result(name, "stock", rival, steps, converged))
-                except (IndexError, ValueError, TypeError, AttributeError) as error:
+                except (IndexError, ValueError, TypeError, AttributeError, AssertionError) as error:
                     # Some stock grids break down on some curves, or in some pipelines, and are then no rivals.
                     failures.append(Failure(name, steps, f"{type(error).__name__}: {error}".splitlines()[0]))
     comparison = Comparison(converged, results, failures)

@@ -2,6 +2,7 @@
 
 import json
 from collections import OrderedDict
+from dataclasses import asdict
 
 from diffusers.configuration_utils import FrozenDict
 
@@ -10,13 +11,17 @@ from diffusers_schedules.interop import stock
 from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.interop.stock import Config
 from diffusers_schedules.schedules.base import Schedule
+from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.specs import spec_of
 from diffusers_schedules.tuning import migration
 
 FORMAT_VERSION = 3
 # Every β-based stock class raises on this value, where it would otherwise fall back to linear betas.
 NOT_BETAS = "use scheduler.to_diffusers()"
-CLASS_KEYS = ("schedule", "resolution", "base_resolution", "discrete_time", "solver", "grid", "learned", "tuned")
+CLASS_KEYS = (
+    *("schedule", "resolution", "base_resolution", "log_snr_shift", "discrete_time"),
+    *("solver", "grid", "learned", "tuned"),
+)
 OWN_KEYS = (*CLASS_KEYS, "process", "clock", "source", "log_snr_range", "clip_all_solvers", "format_version")
 
 
@@ -44,6 +49,8 @@ class LiveConfig(FrozenDict):
 def _to_plain(value: object) -> object:
     if isinstance(value, Schedule):
         return spec_of(value)
+    if isinstance(value, Baseline):
+        return asdict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"A config cannot store {value!r}; pass a plugin's name, or a dict of its name and arguments.")

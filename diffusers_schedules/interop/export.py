@@ -61,6 +61,8 @@ def to_diffusers(spec: SchedulerSpec, scheduler_class: type, options: Config) ->
     try:
         if name not in stock.IMPORTABLE:
             raise ValueError("pass a diffusers class that samples a plain denoiser, such as DDIMScheduler")
+        if spec.baseline is not None:
+            raise ValueError("the network only corrects the config's `baseline`; train with `--no-baseline`")
         takes = stock.arguments_of(name)
         keys = {key: value for key, value in _keys(spec, takes).items() if key in takes}
         exported = scheduler_class(**{**keys, **options})

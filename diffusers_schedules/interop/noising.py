@@ -184,7 +184,8 @@ class NoisingScheduler(SchedulerMixin, ConfigMixin):
 
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         """The v-prediction target, as diffusers' training scripts spell it."""
-        return Prediction("v_prediction").target(sample, noise, self.log_snr(timesteps)).to(sample.dtype)
+        prediction = Prediction("v_prediction", baseline=self.prediction.baseline)
+        return prediction.target(sample, noise, self.log_snr(timesteps)).to(sample.dtype)
 
     @property
     def compatibles(self) -> list[type]:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import diffusers
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from diffusers_schedules.interop.export import to_diffusers
 from diffusers_schedules.interop.spec import SchedulerSpec
 from diffusers_schedules.interop.stock import Config
+from diffusers_schedules.schedules.noise_model import NoiseModel
 
 DDIM, EULER = "DDIMScheduler", "EulerDiscreteScheduler"
 DPM, UNIPC, DEIS = "DPMSolverMultistepScheduler", "UniPCMultistepScheduler", "DEISMultistepScheduler"
@@ -51,11 +53,24 @@ def _tolerant(stock: type[SchedulerMixin]) -> type:
     return type(stock.__name__, (stock,), {"set_timesteps": set_timesteps, "step": step})
 
 
+def _completing(stock: type[SchedulerMixin], noise: NoiseModel) -> type:
+    """`stock`, given the plain output of a network that only corrects a baseline."""
+
+    def step(self: SchedulerMixin, output: Tensor, timestep: Tensor, sample: Tensor, **kwargs: object) -> object:
+        plain = noise.prediction.plain(output, sample, noise.log_snr(timestep)).to(output.dtype)
+        return stock.step(self, plain, timestep, sample, **kwargs)
+
+    return type(stock.__name__, (stock,), {"step": step})
+
+
 def stock_rivals(spec: SchedulerSpec, mu: float | None, scales_input: bool) -> Iterator[tuple[str, SchedulerMixin]]:
     """Each with its class name and options. A flow's are given the shift that `mu` stands for.
 
     Euler and EDM need a pipeline that `scales_input`.
     """
+    noise = spec.noise
+    if spec.baseline is not None:
+        spec, scales_input = replace(spec, baseline=None), False
     if spec.flow.dynamic:
         fixed = {"use_dynamic_shifting": False, spec.flow.key: math.exp(-spec.flow.log_snr(mu) / 2)}
         spec = SchedulerSpec.parse({**spec.as_config(), **fixed}, spec.class_curve)
@@ -63,7 +78,8 @@ def stock_rivals(spec: SchedulerSpec, mu: float | None, scales_input: bool) -> I
         for options in variants if scales_input or not name.startswith(("Euler", "EDM")) else ():
             # A class that cannot hold this model's noise levels does not suit it.
             with suppress(ValueError):
-                rival = to_diffusers(spec, _tolerant(getattr(diffusers, name)), options)
+                stock = _tolerant(getattr(diffusers, name))
+                rival = to_diffusers(spec, _completing(stock, noise) if noise.prediction.baseline else stock, options)
                 # Pipelines read keys of the model's own config, such as `base_shift`.
                 rival.register_to_config(**{k: v for k, v in spec.others.items() if k not in rival.config})
                 shown = {"use_flow_sigmas": True} if rival.config.get("use_flow_sigmas") else {}

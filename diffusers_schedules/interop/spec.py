@@ -10,6 +10,7 @@ from diffusers_schedules.checks import check_choice, check_count, check_number
 from diffusers_schedules.interop.stock import IMPORTABLE, Config
 from diffusers_schedules.interop.stock_noise import FlowShift, formula_clock, stock_betas, stock_prediction, table_clock
 from diffusers_schedules.schedules.base import MAX_TRAIN_TIMESTEPS, Schedule
+from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.clock import Clock
 from diffusers_schedules.schedules.curves import FlowSchedule, GeometricSchedule
 from diffusers_schedules.schedules.learned import LearnedCurve
@@ -40,6 +41,7 @@ class SchedulerSpec:
     prediction_type: str | None = None
     process: str | None = None
     sigma_data: float = 0.5
+    baseline: Config | None = None
     clock: plugins.Spec | None = None
     source: str | None = None
     log_snr_range: tuple[float, float] | None = None
@@ -56,6 +58,7 @@ class SchedulerSpec:
     schedule: plugins.Spec | None = None
     resolution: float | tuple[int, int] | None = None
     base_resolution: float = 64
+    log_snr_shift: float = 0.0
     discrete_time: bool = False
     solver: plugins.Spec | None = None
     grid: plugins.Spec | None = None
@@ -90,6 +93,7 @@ class SchedulerSpec:
         least = 1 if self.source and "beta_schedule" not in self.others else 2
         check_count("num_train_timesteps", self.num_train_timesteps, least, MAX_TRAIN_TIMESTEPS)
         check_choice("`variance_type`", self.variance_type or "fixed_small", VARIANCE_TYPES)
+        check_number("log_snr_shift", self.log_snr_shift, -MAX_SHIFT, MAX_SHIFT)
         check_number("clip_sample_range", self.clip_sample_range, above=0)
         check_number("sample_max_value", self.sample_max_value, above=0)
         check_number("dynamic_thresholding_ratio", self.dynamic_thresholding_ratio, 0, 1 + 1e-12)
@@ -97,6 +101,8 @@ class SchedulerSpec:
             check_choice(f"`{name}`", getattr(self, name), (True, False, None))
 
     def _check_pieces(self) -> None:
+        if self.source and self.baseline is not None:
+            raise ValueError(f"{self.source} would take this config and ignore its `baseline`; leave one of them out.")
         if self.noise.ends_in_pure_noise and self.noise.prediction.predicts_noise_only:
             raise ValueError(
                 "At zero terminal SNR the input is the noise, so `prediction_type` 'epsilon' says nothing about the "
@@ -119,7 +125,7 @@ class SchedulerSpec:
     def _with_own_clock(self) -> "SchedulerSpec":
         curve = self._chosen_curve(None) or build_schedule(DEFAULT_CURVES.get(str(self.process), "shifted-cosine"))
         natural = {GeometricSchedule: "ve", FlowSchedule: "flow"}.get(type(curve), "vp")
-        schedule = self.schedule or (None if self.resolution is None else spec_of(curve))
+        schedule = self.schedule or (None if self.resolution is None and not self._moves_curve else spec_of(curve))
         return replace(self, clock=spec_of(self._shifted(curve)), process=self.process or natural, schedule=schedule)
 
     def _chosen_curve(self, clock: Clock | None) -> Schedule | None:
@@ -132,7 +138,17 @@ class SchedulerSpec:
         return None if name is None else build_schedule(name)
 
     def _shifted(self, curve: Schedule) -> Schedule:
+        if self.log_snr_shift and not self._moves_curve:
+            # The bounds on σ stay as given. The loss weight, the noise sampler and the grid still follow the shift.
+            assert isinstance(curve, GeometricSchedule)
+            factor = math.exp(self.log_snr_shift / 2)
+            curve = GeometricSchedule(curve.sigma_min * factor, curve.sigma_max * factor)
+        curve = Shifted(curve, self.log_snr_shift) if self.log_snr_shift else curve
         return curve if self.resolution is None else Shifted.to_resolution(curve, self.resolution, self.base_resolution)
+
+    @property
+    def _moves_curve(self) -> bool:
+        return bool(self.log_snr_shift) and not (self.schedule is None and self.class_curve == "geometric")
 
     def _with_terminal(self, curve: Schedule) -> Schedule:
         if not self.rescale_betas_zero_snr or curve.log_snr_range[0] == -math.inf:
@@ -148,7 +164,8 @@ class SchedulerSpec:
             prediction = stock_prediction(config)
             clock = formula_clock(config, prediction, self.source) or table_clock(stock_betas(config))
         else:
-            prediction = Prediction(str(self.prediction_type), str(self.process), self.sigma_data)
+            baseline = None if self.baseline is None else Baseline.of(self.baseline)
+            prediction = Prediction(str(self.prediction_type), str(self.process), self.sigma_data, baseline=baseline)
             steps = self.num_train_timesteps
             clock = Clock(build_schedule(self.clock or "").on_steps(steps), 0, steps - 1)
         clock = replace(clock, schedule=self._with_terminal(clock.schedule))

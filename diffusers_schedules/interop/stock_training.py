@@ -44,4 +44,4 @@ def _read(scheduler: SchedulerMixin) -> TrainingNoise:
     else:
         return training_noise.dispatch(object)(scheduler)
     model = NoiseModel(clock, prediction, clock.schedule.log_snr_range)
-    return TrainingNoise(model, drawn, discrete=clock.counts_from_zero)
+    return TrainingNoise(model, drawn, discrete=clock.counts_from_zero, stock=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_number
-from diffusers_schedules.losses.errors import Reduction, mean_squared_errors, reduced
+from diffusers_schedules.losses.errors import Reduction, mean_squared_errors, output_errors, reduced
 from diffusers_schedules.losses.training_noise import Scheduler, TrainingNoise, training_noise
 from diffusers_schedules.schedules.base import Schedule
 from diffusers_schedules.schedules.modifiers import Reweighted
@@ -23,17 +23,22 @@ SNR_BOUNDS = (1e-6, 1e9)
 
 
 class LossCallback(ABC):
-    """A loss weight. A subclass defines `x0_weight`, and works with every scheduler and prediction type."""
+    """A loss weight. A subclass defines `x0_weight`, and works with every scheduler and prediction type.
+
+    With one of our schedulers whose curve is shifted by s in log-SNR, the weight is that of log-SNR − s.
+    """
 
     # Whether the weight is meant for evenly spread log-SNR, whatever the schedule draws.
     uniform_in_log_snr = False
+    # Whether it moves with a shifted schedule. If not, it pulls training back to the levels that the shift left.
+    follows_shift = True
 
     @abstractmethod
     def x0_weight(self, snr: Tensor) -> Tensor:
         """The weight on the squared error in x₀."""
 
     def factor(self, log_snr: Tensor, prediction: Prediction) -> Tensor:
-        """The weight on the squared error in the network's output."""
+        """The weight on the squared error in the network's output, before any shift."""
         finite = log_snr.clamp(-LOG_SNR_LIMIT, LOG_SNR_LIMIT)
         factor = self.x0_weight(finite.exp()) * prediction.error_ratio(finite)
         # At zero SNR the formulas give 0, and a model would never learn the first step of sampling.
@@ -67,17 +72,30 @@ class LossCallback(ABC):
         Each sample's error is its mean over what `mask` keeps. `reduction` is "mean", "sum" or "none".
         `prediction_type` says what `output` and `target` are, if a script has converted them: "sample" for x₀.
         """
-        errors = mean_squared_errors(output, target, mask)
         weights = self.weights(scheduler, timesteps, prediction_type=prediction_type).flatten()
-        check_one_each(weights, errors.numel())
+        check_one_each(weights, len(output) if output.ndim else 1)
+        model = training_noise(scheduler).model
+        if model.prediction.baseline and prediction_type is None:
+            errors = output_errors(model.prediction, output, target, model.log_snr(timesteps).flatten(), mask)
+        else:
+            errors = mean_squared_errors(output, target, mask)
         return reduced(errors * weights.to(errors.device), reduction)
 
 
+def _moved(callback: LossCallback, log_snr: Tensor, prediction: Prediction, shift: float) -> Tensor:
+    """The callback's weight on x₀ at `log_snr` − `shift`, as a factor on the output's error at `log_snr`."""
+    if not (shift and callback.follows_shift):
+        return callback.factor(log_snr, prediction)
+    finite = log_snr.clamp(-LOG_SNR_LIMIT / 2, LOG_SNR_LIMIT / 2)
+    ratio = prediction.error_ratio(finite) / prediction.error_ratio(finite - shift)
+    return callback.factor(log_snr - shift, prediction) * ratio
+
+
 def loss_weights(
-    callbacks: Sequence[LossCallback], log_snr: Tensor, prediction: Prediction, drawn: Schedule | None
+    callbacks: Sequence[LossCallback], log_snr: Tensor, prediction: Prediction, drawn: Schedule | None, shift: float
 ) -> Tensor:
     """The factor on each squared error in the network's output, at levels that came from the distribution `drawn`."""
-    factors = [callback.factor(log_snr, prediction) for callback in callbacks] or [torch.ones_like(log_snr)]
+    factors = [_moved(callback, log_snr, prediction, shift) for callback in callbacks] or [torch.ones_like(log_snr)]
     if isinstance(drawn, Reweighted):
         factors.append(drawn.importance(log_snr).detach())
         drawn = drawn.base
@@ -96,7 +114,7 @@ def _weights_at(
     if prediction_type:
         prediction = replace(prediction, prediction_type=prediction_type)
     drawn = None if training.fixed is None else training.schedule
-    weights = loss_weights([callback], training.model.log_snr(timesteps), prediction, drawn)
+    weights = loss_weights([callback], training.model.log_snr(timesteps), prediction, drawn, training.weight_shift)
     return weights.float().to(timesteps.device)
 
 
@@ -169,6 +187,7 @@ class VariationalBoundCallback(LossCallback):
     """SNR/2 over all log-SNR (Kingma 2021). `DiffusionLoss` adds the end terms, giving nats per dimension."""
 
     uniform_in_log_snr = True
+    follows_shift = False
 
     def x0_weight(self, snr: Tensor) -> Tensor:
         return snr / 2

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_choice
+from diffusers_schedules.schedules.predictions import Prediction
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -22,10 +23,21 @@ def mean_squared_errors(output: Tensor, target: Tensor, mask: Tensor | None = No
         raise ValueError(
             f"`mask` has shape {tuple(mask.shape)}; give it the output's, {tuple(output.shape)}, or 1 along any axis."
         )
-    mask = mask.to(output).expand_as(output)
-    # Padding may hold NaN, which a product with 0 would keep.
-    errors = (output - target).masked_fill(mask == 0, 0).square()
+    mask, differences = mask.to(output), output - target
+    # Padding may hold NaN, which a product with 0 would keep. A CPU looks for it far faster than it fills.
+    if not differences.is_cpu or torch.compiler.is_compiling() or not (errors := differences.square()).sum().isfinite():
+        errors = differences.masked_fill(mask == 0, 0).square()
     return _sample_means(mask * errors) / _sample_means(mask).clamp(min=1e-30)
+
+
+def output_errors(
+    prediction: Prediction, output: Tensor, target: Tensor, log_snr: Tensor, mask: Tensor | None
+) -> Tensor:
+    """`mean_squared_errors` of the plain output, which is what a weight on the error in x₀ is converted for."""
+    if prediction.baseline is None or output.shape != target.shape:
+        return mean_squared_errors(output, target, mask)
+    error = prediction.plain_error(output.to(torch.promote_types(output.dtype, torch.float32)) - target, log_snr)
+    return mean_squared_errors(error, torch.zeros_like(error), mask)
 
 
 def _sample_means(values: Tensor) -> Tensor:

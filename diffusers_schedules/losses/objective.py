@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from diffusers_schedules import plugins
 from diffusers_schedules.losses.bound import end_terms
 from diffusers_schedules.losses.callbacks import LossCallback, VariationalBoundCallback, loss_weights
-from diffusers_schedules.losses.errors import Reduction, mean_squared_errors, reduced
+from diffusers_schedules.losses.errors import Reduction, output_errors, reduced
 from diffusers_schedules.losses.noise_samplers import NoiseSampler
 from diffusers_schedules.losses.training_noise import Scheduler, training_noise
 from diffusers_schedules.schedules.base import Schedule, as_float64, to_device
@@ -31,6 +31,9 @@ class DiffusionLoss(nn.Module):
         callbacks: Loss weights, or their names; their factors multiply. With none, the loss is the plain mean squared
             error, or for a `LearnedScheduler` the variational bound.
         noise_sampler: "low-discrepancy", "independent", "log-normal", "logit-normal", "adaptive", or a plugin.
+        shift_weights: Whether the callbacks' weights move with a shifted schedule.
+        learn_ends: Whether a learned schedule's ends follow the variational bound. By default only if that is the loss:
+            the bound gives up the noisiest levels, at which the colours and the layout are settled.
     """
 
     def __init__(
@@ -38,13 +41,20 @@ class DiffusionLoss(nn.Module):
         scheduler: Scheduler,
         callbacks: Sequence[LossCallback | plugins.Spec] = (),
         noise_sampler: NoiseSampler | plugins.Spec = "low-discrepancy",
+        *,
+        shift_weights: bool = True,
+        learn_ends: bool | None = None,
     ) -> None:
         super().__init__()
-        self.scheduler = scheduler
+        self.scheduler, self.shift_weights = scheduler, shift_weights
         self.curve = training_noise(scheduler).learned
         self.callbacks = [c if isinstance(c, LossCallback) else plugins.build("callback", c) for c in callbacks]
         if self.curve is not None and not self.callbacks:
             self.callbacks = [VariationalBoundCallback()]
+        self.is_bound = any(isinstance(callback, VariationalBoundCallback) for callback in self.callbacks)
+        if learn_ends and self.curve is None:
+            raise ValueError("`learn_ends` is for a learned schedule; leave it out.")
+        self.learn_ends = self.curve is not None and (self.is_bound if learn_ends is None else learn_ends)
         self.stateful_callbacks = nn.ModuleList(c for c in self.callbacks if isinstance(c, nn.Module))
         if not isinstance(noise_sampler, NoiseSampler):
             noise_sampler = plugins.build("noise sampler", noise_sampler)
@@ -79,8 +89,9 @@ class DiffusionLoss(nn.Module):
             log_snr = training.model.log_snr(timesteps)
         noisy = training.model.add_noise(images, noise, timesteps)
         output = without_variance(call_model(model, noisy, timesteps.to(images.device), **conditioning), noisy)
-        errors = mean_squared_errors(output, training.model.prediction.target(images, noise, log_snr), mask)
-        losses = errors * loss_weights(self.callbacks, log_snr, training.model.prediction, drawn).to(errors)
+        prediction, shift = training.model.prediction, training.weight_shift if self.shift_weights else 0.0
+        errors = output_errors(prediction, output, prediction.target(images, noise, log_snr), log_snr, mask)
+        losses = errors * loss_weights(self.callbacks, log_snr, prediction, drawn, shift).to(errors)
         if self.curve is not None:
             losses = self._with_schedule_gradient(self.curve, images, t, log_snr, errors.detach(), losses)
         elif self.training and isinstance(drawn, Reweighted):
@@ -91,18 +102,18 @@ class DiffusionLoss(nn.Module):
     def _draws(
         self, images: Tensor, generator: torch.Generator | None, quantiles: Tensor | None, noise: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Times and noise. A learned schedule's times overshoot [0, 1], so that some land on its ends."""
+        """Times and noise. Where ends are learned, times overshoot [0, 1] so that some land on them."""
         if quantiles is None:
             quantiles = self.noise_sampler.quantiles(len(images), generator)
         if noise is None:
             source = generator.device if generator else images.device
             noise = torch.randn(images.shape, generator=generator, device=source).to(images)
         t = as_float64(to_device(quantiles, images.device) if images.is_cuda else quantiles)
-        return t if self.curve is None else (t - END_SHARE) / (1 - 2 * END_SHARE), noise
+        return (t - END_SHARE) / (1 - 2 * END_SHARE) if self.learn_ends else t, noise
 
     @torch.no_grad()
     def _end_terms(self, images: Tensor, schedule: Schedule) -> Tensor | float:
-        if not any(isinstance(callback, VariationalBoundCallback) for callback in self.callbacks):
+        if not self.is_bound:
             return 0.0
         ends = self.curve.ends() if self.curve is not None else as_float64(finite_range(schedule))
         return end_terms(images, *ends).to(images.device, torch.float32)
@@ -115,12 +126,14 @@ class DiffusionLoss(nn.Module):
         The ends follow the bound: moving one adds or removes the integrand there, which the draws on that end measure.
         The interior leaves the mean loss alone and follows E[L²], whose gradient is E[L² ∇ ln(importance)].
         """
-        losses = losses * (((t > 0) & (t < 1)) / (1 - 2 * END_SHARE)).to(losses)
         noisy, clean = curve.ends()
-        prediction = training_noise(self.scheduler).model.prediction
-        integrand = as_float64(errors) * VariationalBoundCallback().factor(log_snr, prediction)
-        moved = integrand * ((t <= 0) * clean - (t >= 1) * noisy) / END_SHARE
+        # DDP needs a gradient for every parameter.
+        surrogate = 0 * (noisy + clean)
+        if self.learn_ends:
+            losses = losses * (((t > 0) & (t < 1)) / (1 - 2 * END_SHARE)).to(losses)
+            prediction = training_noise(self.scheduler).model.prediction
+            integrand = as_float64(errors) * VariationalBoundCallback().factor(log_snr, prediction)
+            surrogate = integrand * ((t <= 0) * clean - (t >= 1) * noisy) / END_SHARE + end_terms(images, noisy, clean)
         # The curve is built afresh: the one that drew the levels has cached its knots without their gradient.
-        variance = as_float64(losses.detach()).square() * curve.schedule().importance(log_snr).log()
-        surrogate = moved + end_terms(images, noisy, clean) + variance
+        surrogate = surrogate + as_float64(losses.detach()).square() * curve.schedule().importance(log_snr).log()
         return losses + (surrogate - surrogate.detach()).to(losses)

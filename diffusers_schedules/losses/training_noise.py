@@ -16,13 +16,19 @@ from diffusers_schedules.schedules.noise_model import NoiseModel
 class TrainingNoise:
     """A noise model, and the levels that training draws: from `learned` if there is one, else from `fixed`.
 
-    `fixed` is None for a stock scheduler whose training distribution lives in the training script.
+    `fixed` is None for a stock scheduler whose training distribution lives in the training script. Loss weights move
+    with our schedulers' shifts, and never with a `stock` one's.
     """
 
     model: NoiseModel
     fixed: Schedule | None
     learned: LearnedCurve | None = None
     discrete: bool = False
+    stock: bool = False
+
+    @property
+    def weight_shift(self) -> float:
+        return 0.0 if self.stock or self.fixed is None else self.fixed.log_snr_shift
 
     @property
     def schedule(self) -> Schedule:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diffusers_schedules.checks import check_choice, check_number
 from diffusers_schedules.schedules.base import as_float64
+from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.processes import PROCESSES, mix, per_sample, unit_alpha_sigma
 
 PREDICTION_TYPES = (
@@ -53,12 +54,16 @@ class Prediction:
 
     `sample` always means the network's input. For variance-exploding models that is x/√(σ² + σ_data²), except that
     NCSN++ ("score") networks take x itself. With `unscaled`, for pipelines that scale it themselves, it is x₀ + σ·ε.
+
+    With a `baseline`, the network gives only what the baseline's exact denoiser misses, scaled in each frequency.
+    `plain` turns that into the prediction type's own output, which is what `scales` describes.
     """
 
     prediction_type: str = "epsilon"
     process: str = "vp"
     sigma_data: float = 0.5
     unscaled: bool = False
+    baseline: Baseline | None = None
 
     def __post_init__(self) -> None:
         check_choice("`prediction_type`", self.prediction_type, PREDICTION_TYPES)
@@ -113,25 +118,54 @@ class Prediction:
         p, q = self._target(alpha, sigma)
         return (sigma / (alpha * q - sigma * p)).square()
 
+    def _batch_scales(self, log_snr: object, like: Tensor) -> Scales:
+        return Scales(*(per_sample(scale, like) for scale in self.scales(log_snr)))
+
+    def plain(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """What a network without a `baseline` would output."""
+        if self.baseline is None:
+            return output
+        spectra, scales = self.baseline.spectra(sample), self._batch_scales(log_snr, sample)
+        missed = spectra.deviation(*scales) * spectra.basis.forward(output)
+        return spectra.basis.inverse(spectra.expected(sample, *scales) + missed)
+
+    def from_plain(self, plain: Tensor, sample: Tensor, log_snr: object) -> Tensor:
+        """The inverse of `plain`."""
+        if self.baseline is None:
+            return plain
+        spectra, scales = self.baseline.spectra(sample), self._batch_scales(log_snr, sample)
+        missed = spectra.basis.forward(plain) - spectra.expected(sample, *scales)
+        return spectra.basis.inverse(missed / spectra.deviation(*scales))
+
+    def plain_error(self, error: Tensor, log_snr: object) -> Tensor:
+        """The error in the plain output, for this error in the network's."""
+        assert self.baseline
+        spectra, scales = self.baseline.spectra(error), self._batch_scales(log_snr, error)
+        return spectra.basis.inverse(spectra.deviation(*scales) * spectra.basis.forward(error))
+
     def target(self, x0: Tensor, noise: Tensor, log_snr: object) -> Tensor:
         """What the network should output."""
-        p, q = self._target(*unit_alpha_sigma(as_float64(log_snr)))
-        return mix(p, x0, q, noise)
+        unit = unit_alpha_sigma(as_float64(log_snr))
+        p, q = self._target(*unit)
+        if self.baseline is None:
+            return mix(p, x0, q, noise)
+        a, b = self._input(*unit)
+        return self.from_plain(mix(p, x0, q, noise), mix(a, x0, b, noise), log_snr)
 
     def to_x0(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
         """The denoised estimate."""
         on_sample, on_output = self.scales(log_snr).x0()
-        return mix(on_sample, sample, on_output, output)
+        return mix(on_sample, sample, on_output, self.plain(output, sample, log_snr))
 
     def to_noise(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
         """The estimate of ε."""
         on_sample, on_output = self.scales(log_snr).noise()
-        return mix(on_sample, sample, on_output, output)
+        return mix(on_sample, sample, on_output, self.plain(output, sample, log_snr))
 
     def from_x0(self, x0: Tensor, sample: Tensor, log_snr: object) -> Tensor:
         """The output that stands for a denoised estimate."""
         a, b, p, q = self.scales(log_snr)
-        return mix(q / b, sample, p - q * a / b, x0)
+        return self.from_plain(mix(q / b, sample, p - q * a / b, x0), sample, log_snr)
 
     def to_score(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
         """∇ₓ ln p(x) = −ε/σ, for the process's own x."""
@@ -142,4 +176,4 @@ class Prediction:
         """The output that stands for a score."""
         a, b, p, q = self.scales(log_snr)
         _, sigma = PROCESSES[self.process].alpha_sigma(log_snr)
-        return mix(p / a, sample, (p * b / a - q) * sigma, score)
+        return self.from_plain(mix(p / a, sample, (p * b / a - q) * sigma, score), sample, log_snr)

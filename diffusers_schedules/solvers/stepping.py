@@ -23,9 +23,19 @@ class State(NamedTuple):
 
 def denoised(plan: Plan, index: int, output: Tensor, sample: Tensor) -> Tensor:
     """x̂₀ as the solver sees it, in at least float32."""
+    return _denoised(plan, index, _plain(plan, index, without_variance(output, sample), sample), sample)
+
+
+def _plain(plan: Plan, index: int, output: Tensor, sample: Tensor) -> Tensor:
+    if plan.prediction.baseline is None:
+        return output
+    return plan.prediction.plain(output, sample, plan.log_snr[index])
+
+
+def _denoised(plan: Plan, index: int, output: Tensor, sample: Tensor) -> Tensor:
     row, dtype = plan.row(index), torch.promote_types(sample.dtype, torch.float32)
     x0 = sample.to(dtype) * row.x0_sample
-    _add_scaled(x0, without_variance(output, sample), row.x0_output)
+    _add_scaled(x0, output, row.x0_output)
     return plan.clip(x0) if plan.clip else x0
 
 
@@ -43,7 +53,8 @@ def step(plan: Plan, state: State, output: Tensor, sample: Tensor, noise: Tensor
     variance = None
     if output.shape != sample.shape:
         output, variance = _split_variance(output, sample)
-    x0 = denoised(plan, index, output, sample) if plan.clip or plan.correction else output
+    output = _plain(plan, index, output, sample)
+    x0 = _denoised(plan, index, output, sample) if plan.clip or plan.correction else output
     seen = x0 if plan.clip else output
     entries, weights = _entries(row, history, sample, seen), row.history
     if column := plan.limit_column(index):

@@ -38,7 +38,14 @@ def load_state(checkpoint: Path, mmap: bool = False) -> dict[str, Any]:
         raise ValueError(f"{checkpoint} is damaged ({type(error).__name__}); resume from an earlier one.") from None
     if version > FORMAT_VERSION:
         raise ValueError(f"{checkpoint} was written by a newer release; upgrade diffusers-schedules.")
-    return format_1.migrate_state(state) if version == 1 else state
+    state = format_1.migrate_state(state) if version == 1 else state
+    return state | {"settings": _unnamed(state["settings"]) | state["settings"]}
+
+
+def _unnamed(stored: dict[str, Any]) -> dict[str, Any]:
+    """The recipe of a checkpoint that is older than these settings."""
+    learned = str(stored["scheduler"]).partition(":")[0] == "learned"
+    return {"baseline": False, "log_snr_shift": 0.0, "shift_weights": False, "learn_ends": learned or None}
 
 
 def _recipe_names() -> list[str]:

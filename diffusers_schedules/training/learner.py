@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from diffusers.optimization import get_scheduler
 from diffusers.training_utils import EMAModel
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ from diffusers_schedules.solvers.denoiser import Model
 from diffusers_schedules.training.averages import PowerAverages
 from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
 from diffusers_schedules.training.networks import Network
-from diffusers_schedules.training.optimizer import build_optimizer
+from diffusers_schedules.training.optimizer import build_optimizer, learning_rate_curve
 from diffusers_schedules.training.plan import RunPlan
 from diffusers_schedules.training.shortcuts import Shortcuts, suits_channels_first
 
@@ -75,12 +74,7 @@ class Learner:
         self.shortcuts = Shortcuts(self.network.model)
         optimizer = build_optimizer(self.network.model, objective, settings)
         # Left out of `prepare`, which would step it once for each process.
-        self.lr_curve = get_scheduler(
-            settings.lr_scheduler,
-            optimizer,
-            num_warmup_steps=settings.lr_warmup_steps,
-            num_training_steps=settings.max_train_steps,
-        )
+        self.lr_curve = learning_rate_curve(optimizer, settings)
         # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
         graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
         self.module, self.optimizer = self._prepared(_Step(plan, self.network, objective, graphs), optimizer)

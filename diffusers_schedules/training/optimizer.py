@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from diffusers.optimization import get_scheduler
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from diffusers_schedules.muon import MuonAdamW
 from diffusers_schedules.training.settings import TrainingSettings
@@ -34,3 +36,15 @@ def build_optimizer(model: nn.Module, objective: nn.Module, settings: TrainingSe
         weight_decay=settings.adam_weight_decay,
         fused=True,
     )
+
+
+def learning_rate_curve(optimizer: torch.optim.Optimizer, settings: TrainingSettings) -> LambdaLR:
+    """One of diffusers' curves, or a "trapezoid": after warm-up it holds for half of the steps, then falls to 0."""
+    warm_up, steps = settings.lr_warmup_steps or 0, settings.max_train_steps or 1
+    if settings.lr_scheduler != "trapezoid":
+        return get_scheduler(settings.lr_scheduler, optimizer, num_warmup_steps=warm_up, num_training_steps=steps)
+
+    def factor(step: int) -> float:
+        return step / warm_up if step < warm_up else min(1.0, 2 * (steps - step) / max(1, steps - warm_up))
+
+    return LambdaLR(optimizer, factor)

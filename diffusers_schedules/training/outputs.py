@@ -45,6 +45,7 @@ class Outputs:
 
     def checkpoint(self, validate: bool = True) -> None:
         state = self.learner.state_dict() | {"settings": self.plan.config, "identity": self.plan.identity}
+        state["baseline"] = self.plan.scheduler.config.get("baseline")
         state["units"] = units.config() if (units := self.plan.task.codec.units) else {}
         if state["averages"]:
             # Before the checkpoint, so that a run that resumes from it misses none.

@@ -9,7 +9,7 @@ from diffusers import SchedulerMixin
 
 from diffusers_schedules.interop.units import Units
 from diffusers_schedules.losses.training_noise import TrainingNoise
-from diffusers_schedules.training import checkpoints, recipe
+from diffusers_schedules.training import checkpoints, noise_recipe, recipe
 from diffusers_schedules.training.batches import USER, Batches, seeded
 from diffusers_schedules.training.buckets import BucketOrder
 from diffusers_schedules.training.data import Data, Partition, open_data
@@ -21,7 +21,7 @@ from diffusers_schedules.training.sources import Subset
 from diffusers_schedules.training.tasks import Task, build_task, try_out, with_buckets
 
 SHOWN = (
-    *("resolution", "bit_depth", "model_size", "scheduler", "base_resolution", "sigma_data", "sigma_max", "callback"),
+    *("resolution", "bit_depth", "model_size", "scheduler", "baseline", "sigma_data", "sigma_max", "callback"),
     *("optimizer", "learning_rate", "max_train_steps", "train_batch_size"),
 )
 
@@ -129,7 +129,7 @@ def _noise_by_size(
         return {}
     sizes = batches.buckets.sizes if batches.buckets else [task.codec.form.shape[1:]]
     seen = [(height // task.codec.downscale, width // task.codec.downscale) for height, width in sizes]
-    return {size: recipe.noise_at(size, parts, task, scheduler) for size in seen}
+    return {size: noise_recipe.noise_at(size, parts, task, scheduler) for size in seen}
 
 
 def plan_run(
@@ -149,12 +149,13 @@ def plan_run(
     settled = team.from_main(lambda: recipe.resolve(asked, data, parts, device, team.size))
     with seeded(USER):
         task = build_task(settled, parts, data, Units.of((state or {}).get("units", {})), device, precision, team)
-        settings = team.from_main(lambda: recipe.with_noise_scales(settled, data, parts, task))
-    scheduler = recipe.build_scheduler(settings, parts, task)
+        resumed = (state or {}).get("baseline")
+        settings, baseline = team.from_main(lambda: noise_recipe.measured(settled, data, parts, task, resumed))
+    scheduler = noise_recipe.build_scheduler(settings, parts, task, baseline)
     try_out(task, scheduler.sample_timesteps(3, torch.Generator()))
     batches = _batches(settings, data, task, team)
     derived = _derived(asked, settings, given, stored.get("derived", {}))
-    saved = recipe.scheduler_to_save(settings, scheduler, parts.pipe)
+    saved = noise_recipe.scheduler_to_save(settings, scheduler, parts.pipe)
     plan = RunPlan(
         settings, derived, data, batches, task, scheduler, saved, _noise_by_size(batches, parts, task, scheduler)
     )

@@ -6,7 +6,15 @@ from typing import Any
 
 from diffusers_schedules.checks import check_choice, check_count, check_number
 
-LR_SCHEDULERS = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
+LR_SCHEDULERS = (
+    "trapezoid",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+)
 PATHS = (
     *("dataset_name", "train_data_dir", "cache_dir", "model_config_name_or_path", "pretrained_model_name_or_path"),
     *(
@@ -96,17 +104,27 @@ class TrainingSettings:
     ddpm_beta_schedule: str | None = flag(None, "Use DDPMScheduler's betas of this name, in discrete time.")
     rescale_betas_zero_snr: bool = flag(False, "End the schedule in pure noise; not with epsilon prediction.")
     discrete_time: bool | None = flag(None, "Train on whole timesteps. Default: only with diffusers' betas.")
-    base_resolution: float | None = flag(None, "The side at which there is no resolution shift.", above=0)
+    base_resolution: float | None = flag(None, "Shift by the images' size: the side that needs none.", above=0)
+    log_snr_shift: float | None = flag(
+        None, "The shift itself; negative adds noise. Default: from the data's spectrum.", above=-20, below=20
+    )
+    baseline: bool | None = flag(
+        None, "Let the network correct an exact denoiser of the data's colours and spectrum. Default: see the docs."
+    )
+    learn_ends: bool | None = flag(None, "Learn a learned schedule's ends too. Default: with variational-bound.")
     sigma_min: float | None = flag(None, "For ve-geometric. Default: 0.01.", above=0)
-    sigma_max: float | None = flag(None, "For ve-geometric. Default: the largest distance between images.", above=0)
+    sigma_max: float | None = flag(None, "For ve-geometric. Default: measured on the data.", above=0)
     sigma_data: float | None = flag(
         None, "For ve-geometric, where the default is measured, and for the edm callback.", above=0
     )
     callback: str | None = flag(
-        None, "Loss callback plugins, separated by commas, or none. Default: min-snr; none to fine-tune a flow."
+        None, "Loss callback plugins, separated by commas, or none. Default: sigmoid, or min-snr; see the docs."
     )
     snr_gamma: float | None = flag(None, "The callback's gamma.", above=0)
-    noise_sampler: str = flag("low-discrepancy", "Or independent, log-normal, logit-normal, adaptive, or a plugin.")
+    shift_weights: bool = flag(True, "Move the callbacks' weights with the schedule's shift.")
+    noise_sampler: str | None = flag(
+        None, "low-discrepancy (default), independent, log-normal (ve-geometric's), logit-normal, adaptive or a plugin."
+    )
 
     train_batch_size: int | None = flag(
         None, "Per device. Default: 16; 64 for the sample, 1 for SDXL, SD3 and Flux.", free=True, least=1
@@ -116,7 +134,9 @@ class TrainingSettings:
     max_train_steps: int | None = flag(None, "Updates; overrides --num_epochs.", free=True, least=1)
     optimizer: str | None = flag(None, "Default: muon, or adamw for fine-tuning.", choices=("muon", "adamw"))
     learning_rate: float | None = flag(None, "Default: by optimiser and run length; see the docs.", above=0)
-    lr_scheduler: str = flag("linear", "How the learning rate decays.", choices=LR_SCHEDULERS)
+    lr_scheduler: str | None = flag(
+        None, "How the rate decays. Default: trapezoid with muon, else linear.", choices=LR_SCHEDULERS
+    )
     lr_warmup_steps: int | None = flag(None, "Default: a twentieth of the run, up to 500.", least=0)
     adam_beta1: float = flag(0.9, "Adam's first decay.", above=-1e-9, below=1)
     adam_beta2: float = flag(0.95, "Adam's second decay.", above=0, below=1)

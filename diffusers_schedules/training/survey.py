@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffusers_schedules.training.arrays import Moments, is_array, read_array
@@ -165,11 +164,3 @@ def bit_depth_of(found: Survey, given: int | None) -> int | None:
     if given and found.bit_depth and found.bit_depth > given + 1:
         raise ValueError(f"`bit_depth` is {given}, but the images use {found.bit_depth} bits.")
     return depth
-
-
-def data_scales(pixels: Tensor) -> tuple[float, float]:
-    """(σ_data, σ_max): the root mean square, and the largest distance between two images (Song & Ermon 2020)."""
-    rows = pixels.reshape(len(pixels), -1)
-    # The network must also be unable to see what all the images share, which matters when they are few or alike.
-    largest = max(torch.cdist(rows, rows).max().item(), rows.norm(dim=1).max().item(), 1.0)
-    return max(rows.square().mean().sqrt().item(), 0.01), largest

@@ -15,7 +15,7 @@ from diffusers import DiffusionPipeline, ModelMixin
 from tqdm.auto import tqdm
 
 from diffusers_schedules.losses.training_noise import training_noise
-from diffusers_schedules.training import recipe
+from diffusers_schedules.training import noise_recipe, recipe
 from diffusers_schedules.training.checkpoints import load_state
 from diffusers_schedules.training.history import Curve, Entry
 from diffusers_schedules.training.hub import Publisher
@@ -58,7 +58,7 @@ class Trainer:
         device, precision, given = accelerator.device, accelerator.mixed_precision, _given(settings, named)
         self.plan = plan = plan_run(settings, given, supplied, state, device, precision, self.team)
         self.settings, self.batches = plan.settings, plan.batches
-        objective = recipe.build_objective(plan.settings, plan.scheduler, resuming=bool(state))
+        objective = noise_recipe.build_objective(plan.settings, plan.scheduler, resuming=bool(state))
         self.team.wait()
         learner_class = Learner
         if sharded and self.team.size > 1:

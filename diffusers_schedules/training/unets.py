@@ -37,7 +37,12 @@ def _zeroed(model: ModelMixin, *endings: str) -> ModelMixin:
 
 
 def new_unet(config: dict[str, Any]) -> UNet2DModel:
-    return _zeroed(UNet2DModel.from_config(config), "conv_out", ".conv2", ".to_out.0")
+    unet = UNet2DModel.from_config(config)
+    # The convolutions between resolutions start near the identity, so the deep levels see the picture from the start.
+    for name, module in unet.named_modules():
+        if name.endswith("samplers.0.conv") and isinstance(module, nn.Conv2d):
+            module.weight.data.mul_(0.3).add_(nn.init.dirac_(module.weight.data.clone()))
+    return _zeroed(unet, "conv_out", ".conv2", ".to_out.0")
 
 
 def new_dit(config: dict[str, Any]) -> DiTTransformer2DModel:

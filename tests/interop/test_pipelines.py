@@ -30,7 +30,13 @@ def test_pipeline_solves_the_ode(name, dtype, tolerance, monkeypatch):
         # These two draw float32 noise in some releases, and hand their result straight to NumPy, which has no bf16.
         drawn = functools.partial(randn_tensor, dtype=dtype)
         monkeypatch.setattr(f"{type(pipe).__module__}.randn_tensor", drawn)
-        monkeypatch.setattr(torch.Tensor, "numpy", lambda self, real=torch.Tensor.numpy: real(self.float()))
+        monkeypatch.setattr(
+            torch.Tensor,
+            "numpy",
+            lambda self, real=torch.Tensor.numpy, **options: real(
+                self.float() if self.dtype == torch.bfloat16 else self, **options
+            ),
+        )
     calls = tiny.make_exact(pipe, GAUSSIAN, pipe.scheduler)
     result = tiny.final_state(pipe, arguments, 25)
     start, timesteps = calls[0]

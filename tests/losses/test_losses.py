@@ -161,7 +161,7 @@ def test_learned_interior_lowers_the_variance_and_keeps_the_bound():
     assert new_variance < variance / 5
 
 
-def test_learned_ends_get_the_gradient_of_the_bound_whatever_the_loss_weight():
+def test_learned_ends_follow_the_bound_under_another_weight_only_if_asked():
     scheduler = ds.LearnedScheduler()
     scheduler.learned_curve.move_ends(-3.0, 6.0)
     insets = scheduler.learned_curve.insets
@@ -170,7 +170,10 @@ def test_learned_ends_get_the_gradient_of_the_bound_whatever_the_loss_weight():
     noisy, clean = scheduler.learned_curve.ends()
     extra = 0.3**2 * (torch.nn.functional.softplus(clean) - torch.nn.functional.softplus(noisy)) / 2
     (expected,) = torch.autograd.grad(gaussian_bound(noisy, clean) + extra, insets)
-    ds.DiffusionLoss(scheduler, ["min-snr"])(lambda x, t: model(x, t) + 0.3, 0.5 * torch.randn(512, 4000)).backward()
+    images = 0.5 * torch.randn(512, 4000)
+    ds.DiffusionLoss(scheduler, ["min-snr"])(lambda x, t: model(x, t) + 0.3, images[:8]).backward()
+    assert not insets.grad.any()
+    ds.DiffusionLoss(scheduler, ["min-snr"], learn_ends=True)(lambda x, t: model(x, t) + 0.3, images).backward()
     assert_close(insets.grad, expected, rtol=0.1, atol=0.001)
 
 
@@ -254,3 +257,31 @@ def test_diffusion_loss_takes_a_mask_and_a_reduction(index):
     losses = objective(lambda x, t: x, images, noise=noise, quantiles=quantiles, mask=mask, reduction="none")
     assert losses.shape == (5,)
     assert_close(losses.mean(), objective(lambda x, t: x, images[:, :4], noise=noise[:, :4], quantiles=quantiles))
+
+
+@pytest.mark.parametrize("kind", ["epsilon", "sample", "v_prediction"])
+@pytest.mark.parametrize("shift", [{"resolution": 256}, {"log_snr_shift": -2 * math.log(4)}])
+def test_min_snr_moves_with_our_shift_and_not_with_a_stock_schedulers(kind, shift):
+    scheduler, timesteps = ds.ShiftedCosineScheduler(prediction_type=kind, **shift), torch.arange(100, 1000, 100)
+    snr = scheduler.log_snr(timesteps).exp().float()
+    on_output = {"epsilon": 1 / snr, "sample": 1, "v_prediction": 1 / (1 + snr)}[kind]
+    assert_close(ds.MinSNRCallback().weights(scheduler, timesteps), (16 * snr).clamp(max=5) * on_output)
+    stock = scheduler.to_diffusers(diffusers.DDPMScheduler)
+    paper = snr.clamp(max=5) * on_output
+    assert_close(ds.MinSNRCallback().weights(stock, timesteps), paper, rtol=0.01, atol=0)
+
+
+def test_the_bound_and_a_stock_flow_keep_their_weights_under_a_shift():
+    stock, timesteps = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0), torch.tensor([200.0, 700.0])
+    unshifted = ds.MinSNRCallback().weights(diffusers.FlowMatchEulerDiscreteScheduler(), timesteps)
+    assert_close(ds.MinSNRCallback().weights(stock, timesteps), unshifted)
+    scheduler = ds.ShiftedCosineScheduler(resolution=256, prediction_type="epsilon")
+    density = scheduler.schedule.density(scheduler.log_snr(timesteps)).float()
+    assert_close(ds.VariationalBoundCallback().weights(scheduler, timesteps), 0.5 / density)
+
+
+def test_a_shift_leaves_the_bounds_of_a_geometric_schedule_alone():
+    made = ds.VEGeometricScheduler(0.02, 80, log_snr_shift=-2)
+    for scheduler in (made, ds.VEGeometricScheduler.from_config(made.config)):
+        assert scheduler.schedule.log_snr_range == pytest.approx((-2 * math.log(80), -2 * math.log(0.02)))
+        assert scheduler.schedule.log_snr_shift == -2

@@ -107,7 +107,7 @@ def test_large_photos_get_a_size_that_suits_the_device(tmp_path, monkeypatch):
 
 def test_a_model_that_is_not_square(train, tmp_path):
     diffusers.UNet2DModel(**tiny.UNET | {"sample_size": (4, 12)}).save_config(tmp_path / "unet")
-    train(model_config_name_or_path=tmp_path / "unet", eval_batch_size=1)
+    train(model_config_name_or_path=tmp_path / "unet", eval_batch_size=1, base_resolution=32)
     pipe = load_pipeline(train(model_config_name_or_path=tmp_path / "unet", resume_from_checkpoint="latest"))
     assert pipe(num_inference_steps=2).images[0].size == (12, 4)
     assert pipe.scheduler.schedule.log_snr_shift == pytest.approx(2 * math.log(32 / math.sqrt(48)))

@@ -14,9 +14,10 @@ import diffusers_schedules as ds
 from diffusers_schedules.training.batches import Batches, noise_like
 from diffusers_schedules.training.images import ImageFormat, Record, decode
 from diffusers_schedules.training.processes import Team
+from diffusers_schedules.training.scales import data_scales
 from diffusers_schedules.training.sources import chunks
 from diffusers_schedules.training.splits import find_splits
-from diffusers_schedules.training.survey import data_scales, survey
+from diffusers_schedules.training.survey import survey
 
 RGB = np.random.default_rng(0).integers(0, 256, (8, 12, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

@@ -131,8 +131,8 @@ def test_a_dit_learns_classes_on_latents_that_are_encoded_once(tmp_path, vae, mo
     run, flags = tmp_path / "run", f"--pretrained_vae_model_name_or_path {vae} --class_conditional"
     flags += f" --model_config_name_or_path {dit_config(tmp_path / 'dit')} --max_train_steps 100"
     command(f"train --train_data_dir {colour_folder(tmp_path / 'data')} {flags} --output_dir {run}")
-    # One for its shape, each for the scale, and each for the cache.
-    assert sum(encoded) == 1 + 14 + 14
+    # One for its shape, and each for the scale, the spectrum and the cache.
+    assert sum(encoded) == 1 + 3 * 14
     pipe = diffusers.DiffusionPipeline.from_pretrained(run)
     assert diffusers.DiffusionPipeline.from_pretrained(run, vae=pipe.vae).vae is pipe.vae
     images = pipe(class_labels=["blue", 1] * 3, guidance_scale=1.5).images

@@ -209,7 +209,7 @@ def test_the_shift_follows_each_bucket(tmp_path):
     assert flux == pytest.approx(
         {(h, w): -2 * calculate_shift(h * w // 4, 4, 16, 0.5, 1.15) for h, w in flux}, abs=0.01
     )
-    pixels = middles(trainer_of(None, tmp_path, aspect_ratio_buckets=True, rank=None))
+    pixels = middles(trainer_of(None, tmp_path, aspect_ratio_buckets=True, rank=None, base_resolution=32))
     assert pixels == pytest.approx({(h, w): math.log(32 * 32 / (h * w)) for h, w in pixels}, abs=0.01)
     assert len(flux) == len(pixels) == 4 and (8, 8) in pixels
 

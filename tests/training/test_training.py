@@ -97,7 +97,8 @@ def test_choices_from_the_data_are_printed_and_saved(train, capsys):
     config = ds.VEGeometricScheduler.from_pretrained(
         train("ve", scheduler="ve-geometric"), subfolder="scheduler"
     ).config
-    assert config.sigma_max == pytest.approx(190 / 127.5 * math.sqrt(2 * 64), rel=0.05)
+    # Ten times the mean image, which is half as bright in red and blue and dark in green.
+    assert config.sigma_max == pytest.approx(10 * (1 - 30 / 127.5) * 8, rel=0.05)
     assert config.sigma_data == pytest.approx(0.75, abs=0.02)
     assert f"sigma_max {config.sigma_max:.3g}" in capsys.readouterr().out
     shifted = ds.ShiftedCosineScheduler.from_pretrained(train(resolution=16, base_resolution=8) / "scheduler")

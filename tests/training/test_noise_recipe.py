@@ -1,0 +1,98 @@
+import json
+import math
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from runs import COLOURS, assert_same_run
+from torch.nn.functional import interpolate
+
+import diffusers_schedules as ds
+from diffusers_schedules.training.scales import colour_share, spectral_shift
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def recipe_of(folder):
+    return json.loads((folder / "training_config.json").read_text())
+
+
+def test_the_shift_follows_redundancy_and_scale_but_not_size():
+    assert [spectral_shift(noise(200, *shape)) for shape in [(2,), (4, 64, 64), (2, 500), (3, 4, 8, 8)]] == [0] * 4
+    small, large = (interpolate(noise(200, 3, 8, 8), side, mode="bicubic") for side in (64, 128))
+    assert spectral_shift(small) < -1
+    assert spectral_shift(large) - spectral_shift(small) == pytest.approx(-2 * math.log(2), abs=0.15)
+    assert spectral_shift(small + 3 * noise(200, 3, 1, 1)) == spectral_shift(small)
+    assert spectral_shift(interpolate(noise(200, 1, 8), 512, mode="linear")) < -1
+    assert spectral_shift(0.01 * noise(200, 16)) == pytest.approx(2 * math.log(0.5 / 0.01), abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "samples", [torch.zeros(4, 3, 8, 8), torch.ones(4, 2), noise(50, 3, 1, 1) + 0.01 * noise(50, 3, 8, 8)]
+)
+def test_plain_data_gets_no_shift(samples):
+    assert spectral_shift(samples) == 0
+
+
+def test_the_share_of_colour_that_classes_explain():
+    classes = torch.arange(1000) % 2
+    assert colour_share(noise(1000, 1, 1, 1) + 2 * classes.view(-1, 1, 1, 1), classes) == pytest.approx(0.5, abs=0.05)
+    assert abs(colour_share(noise(1000, 3, 1, 1), torch.arange(1000) % 500)) < 0.1
+
+
+@pytest.mark.parametrize("scheduler", ["shifted-cosine", "ve-geometric", "learned"])
+def test_a_few_steps_already_give_the_datas_colours(train, scheduler):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(train(scheduler=scheduler))
+    images = ds.sample(pipe.unet, pipe.scheduler, noise(200, 3, 8, 8)).value.numpy()
+    distances = np.abs(127.5 * (images.mean((2, 3))[:, None] + 1) - [*COLOURS.values()]).max(2)
+    assert np.median(distances.min(1)) < 25 and 0.35 < distances.argmin(1).mean() < 0.65
+
+
+@pytest.mark.parametrize(
+    ("settings", "baseline", "callback"),
+    [
+        ({}, True, "sigmoid:gamma=3"),
+        ({"snr_gamma": 2.0}, True, "min-snr"),
+        ({"noise_sampler": "logit-normal"}, True, "min-snr"),
+        ({"class_conditional": True}, False, "sigmoid:gamma=3"),
+        ({"prediction_type": "v_prediction"}, False, "min-snr"),
+        ({"ddpm_beta_schedule": "linear"}, False, "min-snr"),
+    ],
+)
+def test_what_is_chosen(train, settings, baseline, callback):
+    folder = train(max_train_steps=1, **settings)
+    scheduler = ds.LogSNRScheduler.from_pretrained(folder / "scheduler")
+    assert (scheduler.prediction.baseline is not None, recipe_of(folder)["callback"]) == (baseline, callback)
+    if not baseline:
+        assert scheduler.to_diffusers(diffusers.DDIMScheduler).config.trained_betas
+
+
+def test_fine_tuning_keeps_the_baseline_and_compare_gives_it_to_stock_schedulers(train):
+    first = train("first")
+    again = train("again", pretrained_model_name_or_path=str(first), model_size=None, max_train_steps=1)
+    before, after = map(diffusers.DiffusionPipeline.from_pretrained, (first, again))
+    assert after.scheduler.prediction.baseline == before.scheduler.prediction.baseline is not None
+    with pytest.raises(ValueError, match="keeps the `baseline`"):
+        train("not", pretrained_model_name_or_path=str(first), model_size=None, baseline=False)
+    results = ds.compare(before, num_inference_steps=16, num_images=4, reference_steps=32, progress=False).results
+    assert min(result.rmse for result in results if result.kind == "stock") < 0.05
+
+
+def test_a_resumed_run_keeps_the_baseline_that_it_measured(train, monkeypatch):
+    whole, stopped = train("whole", checkpointing_steps=3), train("stopped", checkpointing_steps=3)
+    monkeypatch.setattr(ds.Baseline, "fit", None)
+    train("stopped", checkpointing_steps=3, resume_from_checkpoint=str(stopped / "checkpoint-3"))
+    assert_same_run(whole, stopped)
+
+
+def test_the_learning_rate_holds_for_half_of_the_run(train):
+    rates = np.genfromtxt(train(max_train_steps=9, lr_warmup_steps=1) / "history.csv", delimiter=",")[1:10, 2]
+    assert rates / 0.006 == pytest.approx([1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25])
+
+
+def test_two_shifts_are_one_too_many(train):
+    with pytest.raises(ValueError, match="keep one"):
+        train(base_resolution=16, log_snr_shift=-1.0)

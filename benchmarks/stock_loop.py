@@ -20,11 +20,11 @@ def stock_loader(dataset, batch_size, channels, workers=0):
 
 
 class StockRun:
-    """Linear betas, epsilon, AdamW. The EMA and the decay are those of our trainer. `objective` replaces the loss."""
+    """Linear betas, epsilon, AdamW and a linear decay. The EMA is our trainer's."""
 
-    def __init__(self, unet_config, dataset, batch_size, steps, learning_rate, precision, objective=None, workers=0):
+    def __init__(self, unet_config, dataset, batch_size, steps, learning_rate, precision, workers=0):
         self.accelerator, ours = Accelerator(mixed_precision=precision), ds.TrainingSettings()
-        self.unet, self.scheduler, self.objective = UNet2DModel.from_config(unet_config), DDPMScheduler(), objective
+        self.unet, self.scheduler = UNet2DModel.from_config(unet_config), DDPMScheduler()
         self.ema = EMAModel(
             self.unet.parameters(),
             ours.ema_max_decay,
@@ -33,7 +33,7 @@ class StockRun:
             power=ours.ema_power,
         )
         optimizer = torch.optim.AdamW(self.unet.parameters(), learning_rate, (0.95, 0.999), weight_decay=1e-6)
-        curve = get_scheduler(ours.lr_scheduler, optimizer, num_warmup_steps=steps // 20, num_training_steps=steps)
+        curve = get_scheduler("linear", optimizer, num_warmup_steps=steps // 20, num_training_steps=steps)
         loader = stock_loader(dataset, batch_size, unet_config["in_channels"], workers)
         self.unet, self.optimizer, loader, self.curve = self.accelerator.prepare(self.unet, optimizer, loader, curve)
         self.ema.to(self.accelerator.device)
@@ -41,13 +41,10 @@ class StockRun:
 
     def step(self):
         images = next(self.batches)
-        if self.objective:
-            loss = self.objective(self.unet, images)
-        else:
-            noise = torch.randn_like(images)
-            timesteps = torch.randint(1000, (len(images),), device=images.device)
-            output = self.unet(self.scheduler.add_noise(images, noise, timesteps), timesteps).sample
-            loss = torch.nn.functional.mse_loss(output.float(), noise)
+        noise = torch.randn_like(images)
+        timesteps = torch.randint(1000, (len(images),), device=images.device)
+        output = self.unet(self.scheduler.add_noise(images, noise, timesteps), timesteps).sample
+        loss = torch.nn.functional.mse_loss(output.float(), noise)
         self.accelerator.backward(loss)
         self.accelerator.clip_grad_norm_(self.unet.parameters(), 1.0)
         self.optimizer.step()

@@ -6,7 +6,6 @@ python benchmarks/training.py [PATTERN ...]      runs what is missing and matche
 import argparse
 import fnmatch
 import json
-import math
 import tempfile
 import time
 from collections import defaultdict
@@ -16,17 +15,19 @@ from typing import NamedTuple
 
 import datasets
 import diffusers
+import emoji_font
 import fashion
 import numpy as np
-import photographs
 import torch
-from common import CACHE, DEVICE, PICTURES, RESULTS, print_table, write_result
+import wallpapers
+from common import CACHE, DEVICE, RESULTS, print_table, write_result
+from diffusers.utils import make_image_grid
 from filelock import FileLock, Timeout
-from matplotlib.figure import Figure
 from PIL import Image
 from stock_loop import StockRun
 
 import diffusers_schedules as ds
+from diffusers_schedules.evaluation.evaluate import to_images
 from diffusers_schedules.training.trainer import Trainer
 from diffusers_schedules.training.unets import unet_config
 
@@ -44,46 +45,58 @@ class Task(NamedTuple):
     samples: int
 
 
+SMALL = (16, 32, 64)
 TASKS = {
-    "fashion": Task(28, 1, 64, (16, 32, 64), 1000),
-    "colour": Task(16, 3, 16, (32, 64, 128), 500),
-    "colour-64": Task(64, 3, 16, (16, 32, 64, 64), 250),
+    "fashion": Task(28, 1, 64, SMALL, 1000),
+    **dict.fromkeys(("colour", "dark", "bright"), Task(32, 3, 16, SMALL, 500)),
+    "emoji": Task(128, 3, 4, (*SMALL, 64, 64), 100),
 }
-# Settings of our trainer. "stock-LR" and "schedule-and-loss-LR" run in the stock loop instead.
+# Settings of our trainer. "stock-LR" runs in the stock loop instead.
 RECIPES = {
     "defaults": {},
-    "optimiser-only": {"ddpm_beta_schedule": "linear", "callback": "none", "noise_sampler": "independent"},
+    "min-snr": {"baseline": False, "callback": "min-snr", "lr_scheduler": "linear"},
     "ve": {"scheduler": "ve-geometric"},
-    "bound-fixed": {"callback": "variational-bound"},
-    "bound-learned": {"callback": "variational-bound", "scheduler": "learned"},
-    "plain-cosine": {"base_resolution": 64},
+    "learned": {"scheduler": "learned"},
+    "plain-cosine": {"log_snr_shift": 0.0},
+    "no-baseline": {"baseline": False},
+    "plain-cosine-no-baseline": {"log_snr_shift": 0.0, "baseline": False},
 }
-PLOTTED = ("stock-0.005", "defaults", "optimiser-only", "schedule-and-loss-0.005")
 # (task, recipe, steps, seeds). Every budget is a run of its own, with its own complete learning-rate decay.
 RUNS = [
     *((task, "real-images", 0, (0,)) for task in TASKS),
     ("fashion", "stock-0.005", 2000, (0, 1)),
     ("fashion", "stock-0.01", 2000, (0,)),
-    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 300, 500)),
-    ("fashion", "defaults", 2000, (0,)),
-    *(("fashion", name, 250, (0,)) for name in ("stock-0.005", "optimiser-only", "schedule-and-loss-0.005")),
-    *(("fashion", name, 250, (0,)) for name in ("ve", "bound-fixed", "bound-learned")),
-    *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.003, 0.008)),
-    ("colour", "defaults", 500, (0,)),
-    *(("colour-64", name, 300, (0,)) for name in ("plain-cosine", "defaults")),
+    ("fashion", "stock-0.005", 250, (0,)),
+    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 300)),
+    *(("fashion", name, 250, (0, 1)) for name in ("ve", "learned", "min-snr")),
+    *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.01)),
+    ("colour", "stock-0.003", 2000, (0, 1)),
+    ("colour", "stock-0.003", 250, (0,)),
+    *(("colour", "defaults", steps, (0, 1)) for steps in (200, 400)),
+    *(("colour", name, 400, (0, 1)) for name in ("ve", "learned")),
+    ("colour", "min-snr", 400, (0,)),
+    *((task, "defaults", 400, (0,)) for task in ("dark", "bright")),
+    *(("emoji", name, 250, (0,)) for name in ("plain-cosine", "defaults", "plain-cosine-no-baseline", "no-baseline")),
 ]
 
 
 @cache
+def images_of(task, split):
+    """uint8 images. The "test" crops are other crops of the same photographs."""
+    if task == "fashion":
+        return fashion.load("train")[0]
+    if task == "emoji":
+        every = emoji_font.glyphs()
+        return every[::4] if split == "test" else np.delete(every, slice(None, None, 4), 0)
+    count, seed = (2000, 1) if split == "test" else (16000, 0)
+    return wallpapers.crops(count, TASKS[task].side, seed, None if task == "colour" else task)
+
+
+@cache
 def dataset_file(task):
-    path = CACHE / f"{task}.parquet"
+    path = CACHE / f"{task}-train.parquet"
     if not path.exists():
-        pictures = (
-            map(Image.fromarray, fashion.load("train")[0])
-            if task == "fashion"
-            else photographs.crops(16000, TASKS[task].side, 0)
-        )
-        datasets.Dataset.from_dict({"image": list(pictures)}).to_parquet(path)
+        datasets.Dataset.from_dict({"image": list(map(Image.fromarray, images_of(task, "train")))}).to_parquet(path)
     return str(path)
 
 
@@ -97,18 +110,15 @@ def config_of(task):
 
 def train_stock(folder, task, recipe, steps, seed):
     torch.manual_seed(seed)
-    ours = ds.ShiftedCosineScheduler() if recipe.startswith("schedule-and-loss") else None
     dataset = datasets.Dataset.from_parquet(dataset_file(task))
-    objective, rate = ours and ds.DiffusionLoss(ours, ["min-snr"]), float(recipe.rpartition("-")[2])
-    run = StockRun(config_of(task), dataset, TASKS[task].batch_size, steps, rate, PRECISION, objective, WORKERS)
+    rate = float(recipe.rpartition("-")[2])
+    run = StockRun(config_of(task), dataset, TASKS[task].batch_size, steps, rate, PRECISION, WORKERS)
     start = time.perf_counter()
     for _ in range(steps):
         run.step()
     seconds = time.perf_counter() - start
     run.ema.copy_to(run.unet.parameters())
-    diffusers.DDPMPipeline(run.unet, ours or ds.LogSNRScheduler.from_config(run.scheduler.config)).save_pretrained(
-        folder
-    )
+    diffusers.DDPMPipeline(run.unet, ds.LogSNRScheduler.from_config(run.scheduler.config)).save_pretrained(folder)
     return seconds
 
 
@@ -136,48 +146,36 @@ def train_ours(folder, task, recipe, steps, seed):
     return time.perf_counter() - start
 
 
-def judge(task, images):
-    return (fashion.Judge("t10k", DEVICE) if task == "fashion" else photographs.Judge(TASKS[task].side))(images)
+@cache
+def judge_of(task):
+    if task != "fashion":
+        return wallpapers.Judge(wallpapers.to_tensor(images_of(task, "test")))
+    judge = fashion.Judge("t10k", DEVICE)
+    return lambda images: {"distance": judge(images)}
 
 
-def floor(task):
-    """What as many training images score as there are samples."""
-    images = datasets.Dataset.from_parquet(dataset_file(task))[: TASKS[task].samples]["image"]
-    return judge(task, torch.tensor(np.stack([np.atleast_3d(image) for image in images])).movedim(3, 1) / 127.5 - 1)
-
-
-def distance(task, unet, scheduler):
-    side, channels, _, _, samples = TASKS[task]
-    noise = torch.randn(samples, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
+def samples(task, unet, scheduler):
+    side, channels, batch_size, _, count = TASKS[task]
+    noise = torch.randn(count, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
     if scheduler.prediction.prediction_type == "epsilon":
         scheduler = ds.LogSNRScheduler.from_config(scheduler.config, **CLIPPED)
-    return judge(
-        task, torch.cat([ds.sample(unet, scheduler, batch, SAMPLING_STEPS).value for batch in noise.split(50)])
-    )
-
-
-@torch.no_grad()
-def bound_statistics(unet, scheduler):
-    """Bits per dimension of the variational bound on test images, and the variance of its one-image estimate."""
-    objective = ds.DiffusionLoss(scheduler, ["variational-bound"]).to(DEVICE).eval()
-    images, generator = fashion.to_tensor(fashion.load("t10k")[0][:1024]).to(DEVICE), torch.Generator().manual_seed(0)
-    quantiles = (torch.arange(len(images))[:, None] + 0.5) / len(images)
-    bits = torch.stack([objective(unet, x[None], quantiles=q, generator=generator) for x, q in zip(images, quantiles)])
-    return {"bits_per_dim": bits.mean().item() / math.log(2), "variance": bits.var().item() / math.log(2) ** 2}
+    unet.to(memory_format=torch.channels_last)
+    return torch.cat([ds.sample(unet, scheduler, batch, SAMPLING_STEPS).value for batch in noise.split(batch_size)])
 
 
 def measure(task, recipe, steps, seed):
     result = {"task": task, "recipe": recipe, "steps": steps, "seed": seed}
     if recipe == "real-images":
-        return result | {"distance": floor(task)}
+        real = images_of(task, "train")[: TASKS[task].samples]
+        return result | judge_of(task)((fashion if task == "fashion" else wallpapers).to_tensor(real))
     folder = CACHE / "runs" / f"{task}-{recipe}-{steps}-{seed}"
     if not (timing := folder / "seconds").exists():
         timing.write_text(str((train_ours if recipe in RECIPES else train_stock)(folder, task, recipe, steps, seed)))
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder).to(DEVICE)
-    result["seconds"] = float(timing.read_text())
-    if "bound" in recipe:
-        return result | bound_statistics(pipe.unet, pipe.scheduler)
-    return result | {"distance": distance(task, pipe.unet, pipe.scheduler)}
+    images = samples(task, pipe.unet, pipe.scheduler)
+    make_image_grid(to_images(images[:32]), 4, 8).save(folder / "benchmark.png")
+    shift = pipe.scheduler.schedule.log_snr_shift
+    return result | {"seconds": float(timing.read_text()), "log_snr_shift": shift} | judge_of(task)(images)
 
 
 def report():
@@ -185,28 +183,12 @@ def report():
     for path in sorted((RESULTS / "training").glob("*.json")):
         result = json.loads(path.read_text())
         groups[result["task"], result["recipe"], result["steps"]].append(result)
-    measures = ("distance", "bits_per_dim", "variance", "seconds")
+    measures = ("distance", "grain", "mean_colour_gap", "colour_spread_ratio", "seconds")
     rows = [
-        [*key, *(", ".join(f"{r[m]:.4g}" for r in runs if m in r) for m in measures)]
+        [*key, *(", ".join(str(np.round(run[m], 2)) for run in runs if m in run) for m in measures)]
         for key, runs in sorted(groups.items())
     ]
     print_table(["task", "recipe", "steps", *measures], rows)
-    curves = defaultdict(list)
-    for (task, recipe, _), runs in sorted(groups.items()):
-        if task == "fashion" and recipe in PLOTTED:
-            distance, seconds = np.mean([run["distance"] for run in runs]), np.mean([run["seconds"] for run in runs])
-            curves[recipe].append({"steps": runs[0]["steps"], "distance": distance, "seconds": seconds})
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, key in zip(figure.subplots(1, 2), ("steps", "seconds")):
-        for recipe, points in curves.items():
-            axes.loglog([point[key] for point in points], [point["distance"] for point in points], "o-", label=recipe)
-        axes.set(xlabel=f"training {key}", ylabel="Fréchet distance on Fashion-MNIST")
-        axes.set_xticks([], minor=True)
-        axes.set_xticks([250, 500, 1000, 2000], labels=[250, 500, 1000, 2000])
-        axes.grid(alpha=0.3, which="both")
-    axes.legend()
-    PICTURES.mkdir(exist_ok=True)
-    figure.savefig(PICTURES / "training.png", dpi=100)
 
 
 def main():

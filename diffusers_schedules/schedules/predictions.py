@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.checks import check_choice, check_number
-from diffusers_schedules.schedules.base import as_float64
+from diffusers_schedules.schedules.base import as_float64, to_device
 from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.processes import PROCESSES, mix, per_sample, unit_alpha_sigma
 
@@ -119,7 +119,8 @@ class Prediction:
         return (sigma / (alpha * q - sigma * p)).square()
 
     def _batch_scales(self, log_snr: object, like: Tensor) -> Scales:
-        return Scales(*(per_sample(scale, like) for scale in self.scales(log_snr)))
+        scales = torch.stack(self.scales(log_snr)).to(torch.promote_types(like.dtype, torch.float32))
+        return Scales(*to_device(scales, like.device).view(4, -1, 1, 1, 1))
 
     def plain(self, output: Tensor, sample: Tensor, log_snr: object) -> Tensor:
         """What a network without a `baseline` would output."""

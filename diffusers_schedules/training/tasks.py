@@ -25,7 +25,7 @@ from diffusers_schedules.training.sources import spread_sample
 from diffusers_schedules.training.unets import new_dit, new_unet, unet_config
 
 # A scale is measured on up to so many examples, or fewer if they would hold more than so many numbers.
-SCALE_SAMPLES, SCALE_NUMBERS = 1024, 2**24
+SCALE_SAMPLES, SCALE_NUMBERS = 1024, 3 * 2**24
 MOST_NUMBERED_CLASSES = 100_000
 
 
@@ -55,7 +55,7 @@ class Task:
 
 def scale_batches(codec: Codec, data: Data, size: int) -> list[Batch]:
     """Centre crops from all over the training data."""
-    numbers = math.prod(codec.form.shape[-2:])
+    numbers = math.prod(codec.form.shape)
     records = spread_sample(data.training, max(2, min(SCALE_SAMPLES, SCALE_NUMBERS // numbers)))
     return [collated(codec.form, records[start : start + size]) for start in range(0, len(records), size)]
 

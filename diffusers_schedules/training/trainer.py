@@ -56,6 +56,9 @@ class Trainer:
         self.checkpoint = self.team.from_main(lambda: self.folder.starting_point(settings))
         state = load_state(self.checkpoint) if self.checkpoint else None
         device, precision, given = accelerator.device, accelerator.mixed_precision, _given(settings, named)
+        if settings.compile and device.type == "cpu" and precision != "no":
+            # With torch 2.13, a UNet's deeper layers then got gradients of zero.
+            raise ValueError("On a CPU, `compile` needs float32; leave it or `mixed_precision` out.")
         self.plan = plan = plan_run(settings, given, supplied, state, device, precision, self.team)
         self.settings, self.batches = plan.settings, plan.batches
         objective = noise_recipe.build_objective(plan.settings, plan.scheduler, resuming=bool(state))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.schedules.base import to_device
+from diffusers_schedules.schedules.baseline import cosine_basis
 from diffusers_schedules.tuning.layout import Size
 
 RINGS = 12
@@ -17,11 +18,6 @@ MEAN_FREQUENCIES = 32
 MEAN_CHANNELS = 16
 
 
-def _cosine_basis(size: int, device: torch.device) -> Tensor:
-    index = torch.arange(size, device=device, dtype=torch.float32)
-    return torch.nn.functional.normalize(torch.cos(math.pi / size * index[:, None] * (index + 0.5)), dim=1)
-
-
 class Spectrum:
     """The orthonormal cosine transform of pictures of `size`.
 
@@ -30,7 +26,7 @@ class Spectrum:
     """
 
     def __init__(self, size: Size, side: int, device: torch.device) -> None:
-        self.bases = [_cosine_basis(length, device) for length in size] if side else []
+        self.bases = [cosine_basis(length, device) for length in size] if side else []
         self.band = torch.zeros(size, dtype=torch.long, device=device)
         if side:
             channel, down, across = torch.meshgrid(*(torch.arange(n, device=device) for n in size), indexing="ij")

@@ -125,3 +125,13 @@ def test_degenerate_data_gives_finite_samples_and_other_channels_an_error(data):
     assert ds.sample(silent, scheduler, noise(*data.shape)).value.isfinite().all()
     with pytest.raises(ValueError, match="takes batches of shape"):
         ds.sample(silent, scheduler, noise(2, 5, 4, 4))
+
+
+def test_a_step_compiles_whole():
+    scheduler, start = ds.ShiftedCosineScheduler(baseline=BASELINE), noise(2, 3, 8, 12)
+    expected, state = ds.sample(silent, scheduler, start, 3).value, start
+    scheduler.set_timesteps(3)
+    step = torch.compile(scheduler.step, fullgraph=True, backend="eager")
+    for timestep in scheduler.timesteps:
+        state = step(0 * state, timestep, state, return_dict=False)[0]
+    assert_close(state, expected, atol=1e-4, rtol=0)

@@ -75,6 +75,8 @@ def test_a_compiled_run_is_one_graph_and_trains_the_same_weights(train, monkeypa
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the run would take the GPU")
-def test_compiling_in_half_precision_on_a_cpu_is_refused(train):
+def test_compiling_in_half_precision_on_a_cpu_is_refused(train, monkeypatch):
+    # A process can have only one real precision.
+    monkeypatch.setattr("accelerate.Accelerator.mixed_precision", "bf16")
     with pytest.raises(ValueError, match="needs float32"):
-        train(compile=True, mixed_precision="bf16")
+        train(compile=True)

@@ -69,9 +69,10 @@ RUNS = [
     ("fashion", "stock-0.005", 250, (0,)),
     *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 300)),
     *(("fashion", name, 250, (0, 1)) for name in ("ve", "learned", "min-snr")),
+    # The model of sampling.py, which stock schedulers must be able to sample.
+    ("fashion", "min-snr", 500, (0,)),
     *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.01)),
     ("colour", "stock-0.003", 2000, (0, 1)),
-    ("colour", "stock-0.003", 250, (0,)),
     *(("colour", "defaults", steps, (0, 1)) for steps in (200, 400)),
     *(("colour", name, 400, (0, 1)) for name in ("ve", "learned")),
     ("colour", "min-snr", 400, (0,)),

@@ -216,7 +216,7 @@ class Learner:
         self.optimizer.load_state_dict(state["optimizer"])
         self.lr_join = state["lr_join"]
         if state["settings"]["max_train_steps"] != self.settings.max_train_steps:
-            self.lr_join = self.step, self.learning_rate / self.lr_curve.base_lrs[0]
+            self.lr_join = self.step, self.learning_rate / float(self.lr_curve.base_lrs[0])
         # Fused optimisers need their state laid out as the weights are, which differs between a CPU and a GPU.
         for weight, moments in self.optimizer.state.items():
             moments.update({k: laid_out_like(weight, v) for k, v in moments.items() if k != "step"})

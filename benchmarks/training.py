@@ -33,8 +33,9 @@ from diffusers_schedules.training.unets import unet_config
 
 PRECISION, WORKERS = ("bf16", 2) if DEVICE == "cuda" else ("no", 0)
 SAMPLING_STEPS = 20
-# Briefly trained epsilon models need clipping, and do better with this solver than with DDPM's.
-CLIPPED = {"solver": "dpm-solver++", "clip_sample": True}
+# Briefly trained epsilon models need clipping. Each kind of data gets the better of two samplers, and its calls.
+FOR_GREY = {"solver": "dpm-solver++", "clip_sample": True}, SAMPLING_STEPS
+FOR_COLOUR = {"solver": "ddpm", "grid": "schedule", "clip_sample": True}, 50
 
 
 class Task(NamedTuple):
@@ -75,7 +76,6 @@ RUNS = [
     ("colour", "stock-0.003", 2000, (0, 1)),
     *(("colour", "defaults", steps, (0, 1)) for steps in (200, 400)),
     *(("colour", name, 400, (0, 1)) for name in ("ve", "learned")),
-    ("colour", "min-snr", 400, (0,)),
     *((task, "defaults", 400, (0,)) for task in ("dark", "bright")),
     *(("emoji", name, 250, (0,)) for name in ("plain-cosine", "defaults", "plain-cosine-no-baseline", "no-baseline")),
 ]
@@ -158,10 +158,12 @@ def judge_of(task):
 def samples(task, unet, scheduler):
     side, channels, batch_size, _, count = TASKS[task]
     noise = torch.randn(count, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
+    calls = SAMPLING_STEPS
     if scheduler.prediction.prediction_type == "epsilon":
-        scheduler = ds.LogSNRScheduler.from_config(scheduler.config, **CLIPPED)
+        options, calls = FOR_GREY if channels == 1 else FOR_COLOUR
+        scheduler = ds.LogSNRScheduler.from_config(scheduler.config, **options)
     unet.to(memory_format=torch.channels_last)
-    return torch.cat([ds.sample(unet, scheduler, batch, SAMPLING_STEPS).value for batch in noise.split(batch_size)])
+    return torch.cat([ds.sample(unet, scheduler, batch, calls).value for batch in noise.split(batch_size)])
 
 
 def measure(task, recipe, steps, seed):

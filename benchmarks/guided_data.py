@@ -1,7 +1,6 @@
 """Labelled 32 px pictures for the guided models, and a linear autoencoder that gives them a latent."""
 
-import os
-
+import emoji_font
 import fashion
 import numpy as np
 import torch
@@ -13,8 +12,6 @@ from torch import nn
 from torch.nn import functional
 
 SIDE, CLASSES = 32, 10
-# Where Debian's fonts-noto-color-emoji puts Google's Noto Color Emoji (SIL Open Font License).
-EMOJI_FONT = os.environ.get("EMOJI_FONT", "/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf")
 EMOJI_CLASSES = {
     "moons": (0x1F311, 0x1F31E),
     "plants": (0x1F337, 0x1F344),
@@ -37,7 +34,7 @@ def clothes():
 
 def emoji(count=20_000):
     """Emoji, turned, moved and scaled at random on coloured gradients, and their classes."""
-    font, random = ImageFont.truetype(EMOJI_FONT, 109), np.random.default_rng(0)
+    font, random = ImageFont.truetype(emoji_font.FONT, 109), np.random.default_rng(0)
 
     def glyph(code):
         canvas = Image.new("RGBA", (136, 136))

@@ -10,6 +10,7 @@ import torch
 
 from diffusers_schedules.training import format_1
 from diffusers_schedules.training.settings import TrainingSettings
+from diffusers_schedules.training.specs import parse_spec
 
 FORMAT_VERSION = 2
 STATE_FILE = "training_state.pt"
@@ -44,7 +45,7 @@ def load_state(checkpoint: Path, mmap: bool = False) -> dict[str, Any]:
 
 def _unnamed(stored: dict[str, Any]) -> dict[str, Any]:
     """The recipe of a checkpoint that is older than these settings."""
-    learned = str(stored["scheduler"]).partition(":")[0] == "learned"
+    learned = parse_spec(str(stored["scheduler"]))[0] == "learned"
     return {"baseline": False, "log_snr_shift": 0.0, "shift_weights": False, "learn_ends": learned or None}
 
 

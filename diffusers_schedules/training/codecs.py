@@ -23,6 +23,12 @@ from diffusers_schedules.training.sources import chunks
 NoiseLike = Callable[[Tensor], Tensor]
 
 
+def fixed_noise() -> NoiseLike:
+    """One stream that is the same in every run, for measuring what a codec gives."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda like: torch.randn(like.shape, generator=generator).to(like)
+
+
 class Codec:
     """Pixels and arrays, which the network learns as `form` reads them. `units` are those of what it learns."""
 
@@ -98,9 +104,9 @@ class LatentCodec(Codec):
 
     def measured(self, batches: list[Batch]) -> Units:
         """An autoencoder's own `scaling_factor` suits its authors' data, or is a default that nobody set."""
-        moments, generator = Moments(), torch.Generator().manual_seed(0)
+        moments, noise_like = Moments(), fixed_noise()
         for batch in batches:
-            latents = self.encode(batch, lambda like: torch.randn(like.shape, generator=generator).to(like))
+            latents = self.encode(batch, noise_like)
             moments.add(["The autoencoder's output"] * len(latents), list(latents.cpu().numpy()))
         # One deviation for all, so that channels that the decoder hardly reads stay faint.
         return replace(moments.units(), std=(float(np.sqrt(moments.variance.mean())) or 1.0,) * len(moments.mean))

@@ -20,6 +20,7 @@ from diffusers_schedules.losses.training_noise import TrainingNoise
 from diffusers_schedules.schedules.base import resolution_shift
 from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.modifiers import Shifted, Truncated
+from diffusers_schedules.training.codecs import fixed_noise
 from diffusers_schedules.training.data import Data
 from diffusers_schedules.training.parts import Parts
 from diffusers_schedules.training.recipe import with_defaults
@@ -92,11 +93,7 @@ def _default_callback(settings: TrainingSettings, parts: Parts, task: Task, own_
 
 def _samples(settings: TrainingSettings, data: Data, task: Task) -> tuple[Tensor, Tensor]:
     """Samples from all over the data, and their classes, which are all 0 if there are none."""
-    generator = torch.Generator().manual_seed(0)
-
-    def noise_like(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=generator).to(like)
-
+    noise_like = fixed_noise()
     batches = scale_batches(task.codec, data, settings.train_batch_size or 1)
     samples = torch.cat([task.codec.encode(batch, noise_like).cpu() for batch in batches])
     if not task.conditioner.classes:

@@ -1,12 +1,14 @@
 """Labelled 32 px pictures for the guided models, and a linear autoencoder that gives them a latent."""
 
+from pathlib import Path
+
 import emoji_font
 import fashion
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
 from photographs import NAMES as PHOTOGRAPHS
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from skimage import data
 from torch import nn
 from torch.nn import functional
@@ -24,6 +26,12 @@ EMOJI_CLASSES = {
     "faces": (0x1F600, 0x1F637),
     "vehicles": (0x1F68C, 0x1F69C),
 }
+# From Debian's tuxpaint-stamps-default.
+STAMPS = Path("/usr/share/tuxpaint/stamps")
+STAMP_CLASSES = (
+    *("animals/birds", "animals/insects", "animals/mammals", "food/fruit", "food/vegetables"),
+    *("household", "plants", "seasonal", "town", "vehicles"),
+)
 
 
 def clothes():
@@ -33,15 +41,25 @@ def clothes():
 
 
 def emoji(count=20_000):
-    """Emoji, turned, moved and scaled at random on coloured gradients, and their classes."""
-    font, random = ImageFont.truetype(emoji_font.FONT, 109), np.random.default_rng(0)
+    font = ImageFont.truetype(emoji_font.FONT, 109)
 
     def glyph(code):
         canvas = Image.new("RGBA", (136, 136))
         ImageDraw.Draw(canvas).text((0, 4), chr(code), font=font, embedded_color=True)
         return canvas.reduce(2)
 
-    glyphs = [[glyph(code) for code in range(first, last + 1)] for first, last in EMOJI_CLASSES.values()]
+    return _scattered([[*map(glyph, range(first, last + 1))] for first, last in EMOJI_CLASSES.values()], count)
+
+
+def stamps(count=20_000):
+    files = [sorted((STAMPS / name).rglob("*.png"))[:20] for name in STAMP_CLASSES]
+    figures = [[ImageOps.pad(Image.open(file).convert("RGBA"), (68, 68)) for file in alike] for alike in files]
+    return _scattered(figures, count)
+
+
+def _scattered(glyphs, count):
+    """Each class's figures, turned, moved and scaled at random on coloured gradients, and their classes."""
+    random = np.random.default_rng(0)
     images, labels = [], random.integers(CLASSES, size=count)
     for label in labels:
         ends, side = random.integers(256, size=(2, 1, 3), dtype=np.uint8), int(random.integers(23, SIDE + 1))

@@ -3,8 +3,8 @@
     python benchmarks/guided_models.py [NAME ...]
 
 trains them, in about five minutes of one core each, and draws their samples into the cache. Constants are chosen on the
-Fashion-MNIST models, `flux-photos` and `sd-photos8`; the last two are trained only if named. The emoji models are only
-ever reported on.
+Fashion-MNIST models, `flux-photos`, `sd-photos8` and `sd-stamps`; the last three are trained only if named. The emoji
+models are only ever reported on.
 """
 
 import sys
@@ -15,13 +15,19 @@ import torch
 from common import CACHE, DEVICE
 from diffusers import FluxPipeline
 from diffusers.utils import make_image_grid
-from guided_data import CLASSES, SIDE, PatchAutoencoder, clothes, emoji, photos
+from guided_data import CLASSES, SIDE, PatchAutoencoder, clothes, emoji, photos, stamps
 from torch.nn import functional
 from tqdm.auto import trange
 
 from diffusers_schedules.muon import MuonAdamW
 
-DATA = {"fashion": (clothes, 4), "emoji": (emoji, 8), "photos": (photos, 4), "photos8": (photos, 8)}
+DATA = {
+    "fashion": (clothes, 4),
+    "emoji": (emoji, 8),
+    "photos": (photos, 4),
+    "photos8": (photos, 8),
+    "stamps": (stamps, 8),
+}
 NAMES = ("sd-fashion", "flux-fashion", "sd-emoji", "flux-emoji")
 TOKENS, TEXT_WIDTH, BLANK_SHARE = 2, 32, 0.15
 BATCH_SIZE, LEARNING_RATE = 32, 0.005

@@ -20,7 +20,7 @@ from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.tuned import TunedScheduler, fitted_plan, sigmas_of
 from diffusers_schedules.tuning import stored
 from diffusers_schedules.tuning.errors import rmse
-from diffusers_schedules.tuning.fit import ROUNDS, fit_sampler
+from diffusers_schedules.tuning.fit import ROUNDS, STRETCHES, Trajectories, fit_sampler
 from diffusers_schedules.tuning.layout import Layout
 from diffusers_schedules.tuning.reference import Reference, tile_size, tiles
 from diffusers_schedules.tuning.sampler import Fit, Scope
@@ -30,18 +30,24 @@ from diffusers_schedules.tuning.spectrum import Spectrum
 FEWEST_CALLS, NUMBERS_SEEN, MAX_DEFAULT_BUDGET = 500, 64_000_000, 32_000
 FEWEST_REFERENCE_STEPS, MOST_REFERENCE_STEPS = 24, 64
 HELD_OUT_SHARE = 1 / 8
-MAX_REFERENCE_BYTES = 2**29
+# Levels are tried out on this share of the trajectories, up to the most. Fewer than the fewest could not rank them.
+TRIAL_SHARE, FEWEST_IN_TRIAL, MOST_IN_TRIAL = 1 / 3, 24, 384
+MAX_REFERENCE_BYTES = 2**30
 MAX_ENTERED_STEPS = 16
 # At a lower log-SNR than this, a first call sees next to nothing in its noise.
 NEARLY_BLIND = -6.0
 
 
 class Costs(NamedTuple):
-    """The steps of a reference, the batches to fit to and to check on, and the calls that all this takes."""
+    """The steps of a reference, the batches to fit to and to check on, and the calls that all this takes.
+
+    The first `trial` batches also try out levels.
+    """
 
     steps: int
     fitting: range
     held_out: range
+    trial: int
     calls: int
 
     @staticmethod
@@ -49,13 +55,18 @@ class Costs(NamedTuple):
         if budget is None:
             budget = min(FEWEST_CALLS + NUMBERS_SEEN // sample_size, MAX_DEFAULT_BUDGET)
         steps = min(max(FEWEST_REFERENCE_STEPS, 3 * counts[-1]), MOST_REFERENCE_STEPS)
-        batches = max(2, (budget // batch_size - 1) // (steps + ROUNDS * counts[-1]))
+        in_all, each, in_trial = budget // batch_size - 1, steps + ROUNDS * counts[-1], len(STRETCHES) * counts[-1]
+        trial = min(int(in_all / (each / TRIAL_SHARE + in_trial)), max(2, MOST_IN_TRIAL // batch_size))
+        trial *= trial >= 2 and trial * batch_size >= FEWEST_IN_TRIAL
+        batches = max(2, (in_all - trial * in_trial) // each)
         checked = math.ceil(batches * HELD_OUT_SHARE)
-        calls = 1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked)
-        return Costs(steps, range(batches - checked), range(-checked, 0), calls * batch_size)
+        calls = (
+            1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked + len(STRETCHES) * trial)
+        )
+        return Costs(steps, range(batches - checked), range(-checked, 0), trial, calls * batch_size)
 
 
-class _Trajectories(NamedTuple):
+class _Kept(NamedTuple):
     """What is kept of a batch's reference run."""
 
     samples: Tensor
@@ -73,7 +84,7 @@ class _Tuner:
         # Two float32 tensors are kept at each level.
         self.tile_numbers = MAX_REFERENCE_BYTES // (8 * costs.steps * len(costs.fitting))
         with driver.without_caches():
-            kept = driver.runs(costs.fitting, costs.steps, self._teacher, self._trajectories)
+            kept = driver.runs(costs.fitting, costs.steps, self._teacher, self._keep)
             self.truth = self._results(costs.steps, self._teacher)
         self.scope, means = self._scope(first.request.caller, kept), None
         if self.scope.mean is not None:
@@ -85,7 +96,7 @@ class _Tuner:
         guidance = fmean(self.scope.guidance)
         self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means, guidance)
 
-    def _scope(self, caller: Caller, kept: list[_Trajectories]) -> Scope:
+    def _scope(self, caller: Caller, kept: list[_Kept]) -> Scope:
         side, mean = 0 if self.layout.kind == "flat" else max(tile_size(self.layout)), None
         resizable = "height" in self.driver.conditions.takes or self.driver.conditions.count > 0
         # With prompts or classes, the mean image would pull every picture towards those that were tuned on.
@@ -104,11 +115,11 @@ class _Tuner:
     def _tiles(self, batch: int, samples: list[Tensor]) -> Tensor:
         return torch.stack([tiles(self.layout, part, self.tile_numbers, batch) for part in samples])
 
-    def _trajectories(self, batch: int, record: Record) -> _Trajectories:
+    def _keep(self, batch: int, record: Record) -> _Kept:
         if not (result := record.samples[-1]).isfinite().all():
             raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
         samples, denoised = self._tiles(batch, record.samples), self._tiles(batch, [*record.denoised, result])
-        return _Trajectories(samples, denoised, self.layout.pictures(result).mean(0), record.request.caller.guidance)
+        return _Kept(samples, denoised, self.layout.pictures(result).mean(0), record.request.caller.guidance)
 
     def _results(self, count: int, planner: Planner) -> Tensor:
         return torch.cat(self.driver.runs(self.costs.held_out, count, planner, lambda _, record: record.samples[-1]))
@@ -116,11 +127,15 @@ class _Tuner:
     def _following(self, fit: Fit) -> Planner:
         return lambda request: fitted_plan(self.spec, request, self.scope, fit)
 
-    def _denoised(self, fit: Fit) -> Tensor:
+    def _part(self, batches: range) -> Trajectories:
         def keep(batch: int, record: Record) -> Tensor:
             return self._tiles(batch, record.denoised)
 
-        return torch.cat(self.driver.runs(self.costs.fitting, len(fit.log_snr), self._following(fit), keep), dim=1)
+        def run(fit: Fit) -> Tensor:
+            return torch.cat(self.driver.runs(batches, len(fit.log_snr), self._following(fit), keep), dim=1)
+
+        each = len(self.reference.results) // len(self.costs.fitting)
+        return Trajectories(self.reference.part(slice(each * batches.start, each * batches.stop)), run)
 
     def _entries(self, request: Request) -> list[float]:
         """The level of a whole run's first call, then the level at which img2img enters each later step."""
@@ -142,8 +157,11 @@ class _Tuner:
             lambda _, record: (record.request, record.samples[-1]),
         )
         request, before = untuned[0][0], rmse(torch.cat([result for _, result in untuned]), self.truth)
-        cleanest = self.spec.span(request.mu).clean
-        fits = fit_sampler(self.reference, self.scope.side, count, self._entries(request), cleanest, self._denoised)
+        cleanest, tried = self.spec.span(request.mu).clean, self.costs.fitting[: self.costs.trial]
+        taught = 2 * len(tried) // 3
+        trial = (self._part(tried[:taught]), self._part(tried[taught:])) if tried else None
+        data = self._part(self.costs.fitting)
+        fits = fit_sampler(data, trial, self.scope.side, count, self._entries(request), cleanest)
         after = rmse(self._results(count, self._following(fits[0])), self.truth)
         return stored.Sampler(sigmas_of(request), fits), {"before": before, "after": min(before, after)}
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -66,6 +66,10 @@ class Reference:
     @property
     def results(self) -> Tensor:
         return self.samples[-1]
+
+    def part(self, rows: slice) -> "Reference":
+        mean = None if self.mean is None else self.mean[rows]
+        return replace(self, samples=self.samples[:, rows], denoised=self.denoised[:, rows], mean=mean)
 
     def spread(self, spectrum: Spectrum, entries: list[float], calls: int) -> Iterator[Tensor]:
         """For a run from each step, entered at its level in `entries`: levels whose first-order steps do equal harm.

@@ -78,9 +78,13 @@ class Surrogate:
         opening = reference.at(log_snr[:1], slice(None))[1][0]
         return Surrogate(reference, spectrum, reference.samples[0], opening, [deaf] * (len(log_snr) - 1))
 
+    def replayed(self, fit: Fit, denoised: Tensor) -> list[Tensor]:
+        """The sample at each call and the result, in a run of `fit` in which the model gave `denoised`."""
+        return [call.sample for call in self.calls(fit, slice(None), lambda index, _: denoised[index])]
+
     def after_run(self, fit: Fit, denoised: Tensor) -> "Surrogate":
         """The one that agrees with a real run of `fit`, in which the model gave `denoised`."""
-        samples = [call.sample for call in self.calls(fit, slice(None), lambda index, _: denoised[index])]
+        samples = self.replayed(fit, denoised)
         true_samples, true_denoised = self.reference.at(fit.log_snr, slice(None))
         responses = [
             Response.measured(

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import diffusers_schedules as ds
 from diffusers_schedules.interop.tune import Costs
-from diffusers_schedules.tuning import fit
+from diffusers_schedules.tuning import learner
 
 
 def attributes(pipe):
@@ -131,8 +131,8 @@ def test_a_lowered_first_call_still_falls_back_at_another_shape():
 
 def test_a_fit_that_does_not_help_is_dropped(monkeypatch):
     pipe, arguments, untuned = prepared("ddpm")
-    solve = fit._least_squares
-    monkeypatch.setattr(fit, "_least_squares", lambda *parts: (solve(*parts)[0] + 9, 0 * solve(*parts)[1]))
+    solve = learner._least_squares
+    monkeypatch.setattr(learner, "_least_squares", lambda *parts: (solve(*parts)[0] + 9, 0 * solve(*parts)[1]))
     tuned = ds.tune(pipe, 3, **SMALL)
     with pytest.warns(UserWarning, match="none for 3"):
         assert_close(*states(pipe, arguments, (tuned, 3), (untuned, 3)))

@@ -11,6 +11,10 @@ from torch import Tensor
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 MOMENTUM = 0.85
+# Each round lifts the weak directions 3.4 times. A kernel's inputs need only their strongest directions cut down.
+ROUNDS, TAP_ROUNDS, INPUT_ROUNDS = 5, 3, 4
+# Up to these sizes the time goes on starting operations, so matrices of different shapes share them.
+FEW_ROWS, FEW_WEIGHTS = 64, 2**22
 # An update's spectral norm, in learning rates. It lets one learning rate serve Muon and Adam at any width.
 SPECTRAL_GAIN = 4.0
 
@@ -25,36 +29,75 @@ def laid_out_like(weight: Tensor, values: Tensor) -> Tensor:
     return torch.empty_like(weight).copy_(values)
 
 
-def _whitening(gram: Tensor) -> Tensor:
+def _whitening(gram: Tensor, rounds: int) -> Tensor:
     """The product of the iteration's factors, from the small Gram matrix alone. It needs float32."""
     linear, cubic, quintic = NEWTON_SCHULZ
-    product = factor = None
-    for _ in range(5):
+    energy = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-24
+    gram, product, factor = gram / energy, None, None
+    for _ in range(rounds):
         gram = gram if factor is None else factor @ gram @ factor
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         factor.diagonal(dim1=1, dim2=2).add_(linear)
         product = factor if product is None else factor @ product
     assert product is not None
-    return product
+    return product * energy.rsqrt()
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """A stack of matrices with all their singular values moved to about 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
+def _iterated(matrices: Tensor, rounds: int) -> Tensor:
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     x = x.bfloat16() if x.is_cuda else x
-    if not x.is_cuda and x.shape[2] > 2 * x.shape[1] >= 64:
-        return _whitening(x @ x.mT) @ x
     linear, cubic, quintic = NEWTON_SCHULZ
-    for _ in range(5):
+    for _ in range(rounds):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
     return x.to(matrices.dtype)
 
 
+def orthogonalised(stacks: list[Tensor], rounds: int = ROUNDS) -> list[Tensor]:
+    """Stacks of matrices with all their singular values moved to about 1."""
+    wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
+    results, by_rows = {}, defaultdict(list)
+    for place, x in enumerate(wide):
+        if x.is_cpu and (x.shape[2] > 2 * x.shape[1] or x.shape[1] <= FEW_ROWS):
+            by_rows[x.shape[1]].append(place)
+        else:
+            results[place] = _iterated(x, rounds)
+    for places in by_rows.values():
+        grams = [wide[place] @ wide[place].mT for place in places]
+        for place, factor in zip(places, _whitening(torch.cat(grams), rounds).split([*map(len, grams)])):
+            # The factor is symmetric, so a tall matrix takes it on the right and keeps its layout.
+            results[place] = factor @ wide[place] if wide[place] is stacks[place] else (stacks[place] @ factor).mT
+    return [results[place] if wide[place] is stack else results[place].mT for place, stack in enumerate(stacks)]
+
+
+def evened(kernels: list[Tensor]) -> list[Tensor]:
+    """Gradients of shape (count, outputs, taps, inputs), nearly orthogonalised along the inputs and then the taps.
+
+    Neighbouring pixels are alike, and so are many channels. Plain Muon spends its few rows on what they have in common.
+    """
+    by_input = orthogonalised([kernel.flatten(1, 2) for kernel in kernels], INPUT_ROUNDS)
+    turned = [rows.reshape(kernel.shape).transpose(1, 2) for rows, kernel in zip(by_input, kernels)]
+    by_tap = orthogonalised([kernel.flatten(2) for kernel in turned], TAP_ROUNDS)
+    return [rows.reshape(kernel.shape).transpose(1, 2) for rows, kernel in zip(by_tap, turned)]
+
+
+def _updates(gradients: list[list[Tensor]], even: bool) -> list[Tensor]:
+    """A stack of updates for each list of gradients of one shape."""
+    # Input channels go last, which is how a channels-last convolution is stored.
+    stacks = [torch.stack([gradient.movedim(1, -1) for gradient in alike]) for alike in gradients]
+    kernels = [stack.reshape(*stack.shape[:2], -1, stack.shape[-1]) for stack in stacks]
+    spatial = [place for place, kernel in enumerate(kernels) if even and kernel.shape[2] > 1]
+    for place, kernel in zip(spatial, evened([kernels[place] for place in spatial])):
+        kernels[place] = kernel
+    updates = orthogonalised([kernel.flatten(2) for kernel in kernels])
+    return [update.reshape(stack.shape).movedim(-1, 2) for update, stack in zip(updates, stacks)]
+
+
 class MuonAdamW(torch.optim.AdamW):
-    """AdamW, except that the gradients of groups marked "muon" are orthogonalised in batches of one shape."""
+    """AdamW, except that the gradients of groups marked "muon" are orthogonalised in batches of one shape.
+
+    If such a group is also marked "even", its convolutions' gradients are first `evened`.
+    """
 
     # The Muon groups need gradients that a loss scaler has already unscaled and checked.
     @property
@@ -81,14 +124,14 @@ class MuonAdamW(torch.optim.AdamW):
             by_shape[weight.shape].append(weight)
         sharded = hasattr(weights[0], "device_mesh")
         # Shards are made whole one matrix at a time, which keeps the memory that sharding saves.
-        for alike in [[weight] for weight in weights] if sharded else by_shape.values():
-            shape, whole = alike[0].shape, [w.grad.full_tensor() if sharded else w.grad for w in alike]
-            # Input channels go last, which is how a channels-last convolution is stored.
-            stack = torch.stack([gradient.movedim(1, -1) for gradient in whole])
-            updates = orthogonalised(stack.flatten(2)).reshape(stack.shape).movedim(-1, 2).unbind()
-            updates = (laid_out_like(alike[0], updates[0]),) if sharded else updates
-            gain = SPECTRAL_GAIN * max(1, shape[0] / shape[1:].numel()) ** 0.5
-            torch._foreach_add_(alike, updates, alpha=-group["lr"] * gain)
+        lists = [[weight] for weight in weights] if sharded else list(by_shape.values())
+        together = not sharded and sum(weight.numel() for weight in weights) <= FEW_WEIGHTS
+        for part in [lists] if together else [[alike] for alike in lists]:
+            whole = [[w.grad.full_tensor() if sharded else w.grad for w in alike] for alike in part]
+            for alike, stack in zip(part, _updates(whole, group.get("even", False))):
+                updates, shape = (laid_out_like(alike[0], stack[0]),) if sharded else stack.unbind(), alike[0].shape
+                gain = SPECTRAL_GAIN * max(1, shape[0] / shape[1:].numel()) ** 0.5
+                torch._foreach_add_(alike, updates, alpha=-group["lr"] * gain)
         for weight in weights:
             weight.grad = None
 

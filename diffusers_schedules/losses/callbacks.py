@@ -133,17 +133,24 @@ class MinSNRCallback(LossCallback):
 
 @dataclass(frozen=True)
 class SigmoidCallback(LossCallback):
-    """SNR/(1 + SNR/γ) over evenly spread log-SNR (Hoogeboom 2024, whose bias b is ln γ)."""
+    """SNR/(1 + SNR/γ) over evenly spread log-SNR (Hoogeboom 2024, whose bias b is ln γ).
+
+    Below an SNR of about `knee`, where the layout is settled, it rises to `boost` times that.
+    """
 
     gamma: float = 5.0
+    boost: float = 1.0
+    knee: float = 0.04
 
     uniform_in_log_snr = True
 
     def __post_init__(self) -> None:
         check_number("gamma", self.gamma, *SNR_BOUNDS)
+        check_number("boost", self.boost, 0, 1e4)
+        check_number("knee", self.knee, *SNR_BOUNDS)
 
     def x0_weight(self, snr: Tensor) -> Tensor:
-        return snr / (1 + snr / self.gamma)
+        return snr / (1 + snr / self.gamma) * (1 + (self.boost - 1) / (1 + snr / self.knee))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from diffusers_schedules.losses.bound import end_terms
 from diffusers_schedules.losses.callbacks import LossCallback, VariationalBoundCallback, loss_weights
 from diffusers_schedules.losses.errors import Reduction, output_errors, reduced
 from diffusers_schedules.losses.noise_samplers import NoiseSampler
+from diffusers_schedules.losses.stable_targets import Others
 from diffusers_schedules.losses.training_noise import Scheduler, training_noise
 from diffusers_schedules.schedules.base import Schedule, as_float64, to_device
 from diffusers_schedules.schedules.learned import LearnedCurve
@@ -73,13 +74,14 @@ class DiffusionLoss(nn.Module):
         mask: Tensor | None = None,
         reduction: Reduction = "mean",
         last_of_step: bool = True,
+        others: Others | None = None,
         **conditioning: object,
     ) -> Tensor:
         """The loss of `model(noisy, timesteps, **conditioning)` on a batch of clean `images`.
 
         `noise` and `quantiles` (uniform numbers that pick the noise levels) replace the draws from `generator`.
         `mask` and `reduction` are as for a callback. `last_of_step=False` holds adaptive statistics back while
-        gradients accumulate.
+        gradients accumulate. With `others`, the target is pooled over those examples.
         """
         training = training_noise(self.scheduler)
         drawn = self.noise_sampler.distribution(training.schedule)
@@ -90,7 +92,8 @@ class DiffusionLoss(nn.Module):
         noisy = training.model.add_noise(images, noise, timesteps)
         output = without_variance(call_model(model, noisy, timesteps.to(images.device), **conditioning), noisy)
         prediction, shift = training.model.prediction, training.weight_shift if self.shift_weights else 0.0
-        errors = output_errors(prediction, output, prediction.target(images, noise, log_snr), log_snr, mask)
+        target = prediction.target(*(others.pooled(images, noise, log_snr) if others else (images, noise)), log_snr)
+        errors = output_errors(prediction, output, target, log_snr, mask)
         losses = errors * loss_weights(self.callbacks, log_snr, prediction, drawn, shift).to(errors)
         if self.curve is not None:
             losses = self._with_schedule_gradient(self.curve, images, t, log_snr, errors.detach(), losses)
@@ -124,7 +127,8 @@ class DiffusionLoss(nn.Module):
         """The losses of the draws between the ends, with a gradient for the schedule that does not cross the model.
 
         The ends follow the bound: moving one adds or removes the integrand there, which the draws on that end measure.
-        The interior leaves the mean loss alone and follows E[L²], whose gradient is E[L² ∇ ln(importance)].
+        The interior leaves the mean loss alone and follows E[G²], whose gradient is E[G² ∇ ln(importance)]. G is the
+        size of a draw's gradient at the model's output, or where the bound is estimated, its loss.
         """
         noisy, clean = curve.ends()
         # DDP needs a gradient for every parameter.
@@ -134,6 +138,9 @@ class DiffusionLoss(nn.Module):
             prediction = training_noise(self.scheduler).model.prediction
             integrand = as_float64(errors) * VariationalBoundCallback().factor(log_snr, prediction)
             surrogate = integrand * ((t <= 0) * clean - (t >= 1) * noisy) / END_SHARE + end_terms(images, noisy, clean)
+        squares = as_float64(losses.detach()).square()
+        if not (self.is_bound or self.learn_ends):
+            squares = squares / as_float64(errors).clamp(min=1e-30)
         # The curve is built afresh: the one that drew the levels has cached its knots without their gradient.
-        surrogate = surrogate + as_float64(losses.detach()).square() * curve.schedule().importance(log_snr).log()
+        surrogate = surrogate + squares * curve.schedule().importance(log_snr).log()
         return losses + (surrogate - surrogate.detach()).to(losses)

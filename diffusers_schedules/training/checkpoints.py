@@ -46,7 +46,8 @@ def load_state(checkpoint: Path, mmap: bool = False) -> dict[str, Any]:
 def _unnamed(stored: dict[str, Any]) -> dict[str, Any]:
     """The recipe of a checkpoint that is older than these settings."""
     learned = parse_spec(str(stored["scheduler"]))[0] == "learned"
-    return {"baseline": False, "log_snr_shift": 0.0, "shift_weights": False, "learn_ends": learned or None}
+    off = dict.fromkeys(("baseline", "shift_weights", "stable_targets"), False)
+    return off | {"log_snr_shift": 0.0, "learn_ends": learned or None}
 
 
 def _recipe_names() -> list[str]:

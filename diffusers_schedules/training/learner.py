@@ -19,6 +19,7 @@ from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE
 from diffusers_schedules.training.networks import Network
 from diffusers_schedules.training.optimizer import build_optimizer, learning_rate_curve
 from diffusers_schedules.training.plan import RunPlan
+from diffusers_schedules.training.recent import RecentExamples
 from diffusers_schedules.training.shortcuts import Shortcuts, suits_channels_first
 
 MAX_GRADIENT_NORM = 1.0
@@ -87,6 +88,9 @@ class Learner:
             foreach=True,
         )
         self.averages = PowerAverages(self.trained) if settings.post_hoc_ema else None
+        self.recent = None
+        if settings.stable_targets:
+            self.recent = RecentExamples(task.shape, plan.batches.total, accelerator.device)
         self.step = 0
         # Where the run's length last changed: (step, the learning rate's factor just before it).
         self.lr_join: tuple[int, float] | None = None
@@ -154,10 +158,13 @@ class Learner:
                     noise=noise_like(samples, place, (seed, NOISE, self.step)),
                     quantiles=quantiles[place : place + len(samples)],
                     last_of_step=last,
+                    others=self.recent and self.recent.others(samples, conditioning.get("class_labels"), place),
                     **conditioning,
                 )
                 accelerator.backward(loss / parts)
             total += loss.detach() / parts
+        if self.recent:
+            self.recent.end_step(accelerator.gather)
         self._finish_gradients()
         self._set_learning_rate()
         self.optimizer.step()
@@ -205,6 +212,7 @@ class Learner:
             "optimizer": self.optimizer.state_dict(),
             "ema": self.ema and self.ema.state_dict(),
             "averages": self.averages and self.averages.tensors(),
+            "recent": self.recent and self.recent.state_dict(),
             "scaler": scaler and scaler.state_dict(),
         }
 
@@ -226,5 +234,7 @@ class Learner:
             self.ema.shadow_params = averages
         for name, average in self.averages.tensors().items() if self.averages else ():
             average.copy_(laid_out_like(average, state["averages"][name]))
+        if self.recent:
+            self.recent.load_state_dict(state["recent"])
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])

@@ -34,6 +34,8 @@ VE_SAMPLER = "log-normal:mean=0,std=1.7"
 # The eye forgives small errors in a picture's finest detail; nothing says so of other data. Cosine seldom draws the
 # cleanest levels, so only a learned schedule can afford to weigh them fully.
 PICTURE_GAMMA, VECTOR_GAMMA, LEARNED_VECTOR_GAMMA = 3, 50, 500
+# Stable targets take most of the noise out of the noisiest levels' gradients, so those levels can weigh more.
+STABLE_BOOST = 5
 # A baseline knows no classes. Where they decide more of the mean colour than this, the network would have to undo it.
 MOST_COLOUR_SHARE = 0.25
 
@@ -47,6 +49,8 @@ def _check(settings: TrainingSettings, parts: Parts, task: Task) -> None:
         raise ValueError(f"Samples of shape {task.shape} have no resolution; leave `base_resolution` out.")
     if settings.base_resolution and settings.log_snr_shift:
         raise ValueError("`base_resolution` and `log_snr_shift` both set the shift; keep one.")
+    if settings.stable_targets and (parts.family or settings.aspect_ratio_buckets):
+        raise ValueError("`stable_targets` needs examples of one shape, without captions; leave it out.")
     if parts.pipe is not None and settings.baseline not in (None, bool(parts.pipe.scheduler.config.get("baseline"))):
         raise ValueError("A pretrained network keeps the `baseline` that it has, or lacks; leave it out.")
 
@@ -61,7 +65,7 @@ def measured(
     given, ours = parse_spec(str(settings.scheduler))[1], scheduler_class.__module__.startswith("diffusers_schedules.")
     is_new = parts.pipe is None
     own_clock = is_new and ours and settings.ddpm_beta_schedule is None and not given.keys() & set(BETA_KEYS)
-    settings = with_defaults(settings, callback=_default_callback(settings, parts, task, own_clock))
+    settings = _with_loss(settings, parts, task, own_clock)
     if is_new and issubclass(scheduler_class, VEGeometricScheduler):
         sigma_data, sigma_max = data_scales(seen()[0])
         sampler = None if settings.schedule else VE_SAMPLER
@@ -75,6 +79,15 @@ def measured(
             settings = replace(settings, baseline=suits and colour_share(*seen()) <= MOST_COLOUR_SHARE)
     settings = with_defaults(settings, noise_sampler="low-discrepancy")
     return settings, (resumed or Baseline.fit(seen()[0])) if is_new and settings.baseline else None
+
+
+def _with_loss(settings: TrainingSettings, parts: Parts, task: Task, own_clock: bool) -> TrainingSettings:
+    callback = _default_callback(settings, parts, task, own_clock)
+    usual = settings.callback is None and callback.startswith("sigmoid") and len(task.shape) >= 3
+    poolable = not (settings.aspect_ratio_buckets or settings.learn_ends)
+    settings = with_defaults(settings, stable_targets=usual and poolable)
+    boost = f",boost={STABLE_BOOST}" if usual and settings.stable_targets else ""
+    return with_defaults(settings, callback=callback + boost)
 
 
 def _default_callback(settings: TrainingSettings, parts: Parts, task: Task, own_clock: bool) -> str:
@@ -170,9 +183,12 @@ def build_objective(settings: TrainingSettings, scheduler: SchedulerMixin, resum
                 f"`{flag}` has no effect on this scheduler and the callback {settings.callback!r}; leave it out."
             )
     sampler = plugin_spec(str(settings.noise_sampler))
-    return DiffusionLoss(
+    objective = DiffusionLoss(
         scheduler, callbacks, sampler, shift_weights=settings.shift_weights, learn_ends=settings.learn_ends
     )
+    if settings.stable_targets and (objective.is_bound or objective.learn_ends):
+        raise ValueError("With `stable_targets` the loss is not the variational bound; leave it out.")
+    return objective
 
 
 def scheduler_to_save(

@@ -21,10 +21,10 @@ def build_optimizer(model: nn.Module, objective: nn.Module, settings: TrainingSe
     inner = {module.weight for module in [module for module in model.modules() if isinstance(module, LAYERS)][1:-1]}
     for weight in model.parameters():
         if weight.requires_grad:
-            (hidden if weight in inner and settings.optimizer == "muon" else others).append(weight)
+            (hidden if weight in inner and settings.optimizer != "adamw" else others).append(weight)
     groups: list[dict[str, Any]] = [
         {"params": others},
-        {"params": hidden, "muon": True},
+        {"params": hidden, "muon": True, "even": settings.optimizer == "tensor-muon"},
         {"params": list(objective.parameters()), "lr": SCHEDULE_LEARNING_RATE, "weight_decay": 0.0},
     ]
     assert settings.learning_rate is not None

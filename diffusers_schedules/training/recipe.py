@@ -41,7 +41,7 @@ def default_learning_rate(settings: TrainingSettings, fine_tuning: bool) -> floa
         return 1e-4 if settings.rank else 1e-5
     # Longer runs want smaller steps.
     length = (250 / max(settings.max_train_steps, 250)) ** (1 / 3)
-    if settings.optimizer == "muon":
+    if settings.optimizer != "adamw":
         return 6e-3 * length
     return 2e-3 * length if settings.model_size == "small" else 1e-4
 
@@ -95,7 +95,7 @@ def resolve(
         bit_depth=bit_depth_of(data.survey, settings.bit_depth),
         checkpoints_total_limit=KEPT_CHECKPOINTS,
         train_batch_size=parts.family.batch_size if parts.family else 16 if own_data else 64,
-        optimizer="muon" if from_scratch else "adamw",
+        optimizer="tensor-muon" if from_scratch else "adamw",
         # Data in memory has nothing to decode, and each worker might copy it.
         dataloader_num_workers=6 if on_gpu and not (data.partition.in_memory and data.survey.arrays) else 0,
         eval_batch_size=4 if parts.family else 16,
@@ -109,5 +109,5 @@ def resolve(
     steps = settings.max_train_steps or by_epochs
     settings = replace(settings, max_train_steps=steps)
     rate = default_learning_rate(settings, not from_scratch)
-    decay = "trapezoid" if settings.optimizer == "muon" else "linear"
+    decay = "linear" if settings.optimizer == "adamw" else "trapezoid"
     return with_defaults(settings, learning_rate=rate, lr_scheduler=decay, lr_warmup_steps=min(500, steps // 20))

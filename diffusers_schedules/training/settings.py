@@ -122,6 +122,9 @@ class TrainingSettings:
     )
     snr_gamma: float | None = flag(None, "The callback's gamma.", above=0)
     shift_weights: bool = flag(True, "Move the callbacks' weights with the schedule's shift.")
+    stable_targets: bool | None = flag(
+        None, "At high noise, aim at the mean of the recent examples that fit. Default: with the default callback."
+    )
     noise_sampler: str | None = flag(
         None, "low-discrepancy (default), independent, log-normal (ve-geometric's), logit-normal, adaptive or a plugin."
     )
@@ -132,10 +135,12 @@ class TrainingSettings:
     gradient_accumulation_steps: int = flag(1, "Batches for each update.", free=True, least=1)
     num_epochs: int | None = flag(None, "Default: 100, or 300 steps for the sample.", free=True, least=1)
     max_train_steps: int | None = flag(None, "Updates; overrides --num_epochs.", free=True, least=1)
-    optimizer: str | None = flag(None, "Default: muon, or adamw for fine-tuning.", choices=("muon", "adamw"))
+    optimizer: str | None = flag(
+        None, "Default: tensor-muon, or adamw for fine-tuning.", choices=("tensor-muon", "muon", "adamw")
+    )
     learning_rate: float | None = flag(None, "Default: by optimiser and run length; see the docs.", above=0)
     lr_scheduler: str | None = flag(
-        None, "How the rate decays. Default: trapezoid with muon, else linear.", choices=LR_SCHEDULERS
+        None, "How the rate decays. Default: trapezoid, or linear with adamw.", choices=LR_SCHEDULERS
     )
     lr_warmup_steps: int | None = flag(None, "Default: a twentieth of the run, up to 500.", least=0)
     adam_beta1: float = flag(0.9, "Adam's first decay.", above=-1e-9, below=1)

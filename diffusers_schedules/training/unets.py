@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from diffusers import DiTTransformer2DModel, ModelMixin, UNet2DModel
 from torch import nn
 
 WIDTHS = {"small": (16, 32, 64, 64, 64), "base": (128, 128, 256, 256, 512, 512)}
 SMALLEST_SIDE = {"small": 7, "base": 2}
+BINOMIAL, DOWN_GAIN = torch.tensor([0.25, 0.5, 0.25]), 1.3
 
 
 def unet_config(size: str, resolution: int | tuple[int, int], channels: int) -> dict[str, Any]:
@@ -38,10 +40,14 @@ def _zeroed(model: ModelMixin, *endings: str) -> ModelMixin:
 
 def new_unet(config: dict[str, Any]) -> UNet2DModel:
     unet = UNet2DModel.from_config(config)
-    # The convolutions between resolutions start near the identity, so the deep levels see the picture from the start.
     for name, module in unet.named_modules():
         if name.endswith("samplers.0.conv") and isinstance(module, nn.Conv2d):
-            module.weight.data.mul_(0.3).add_(nn.init.dirac_(module.weight.data.clone()))
+            # Starting near a blur, the deep levels see the picture at once, and with less of its noise.
+            blur = torch.eye(module.in_channels)[:, :, None, None] * BINOMIAL.outer(BINOMIAL)
+            module.weight.data.mul_(0.15).add_(blur, alpha=DOWN_GAIN if "down" in name else 1)
+        elif name.endswith(".conv1") and isinstance(module, nn.Conv2d):
+            # A normalisation follows, so smaller weights change nothing but how fast they turn.
+            module.weight.data.mul_(0.4)
     return _zeroed(unet, "conv_out", ".conv2", ".to_out.0")
 
 

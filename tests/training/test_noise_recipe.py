@@ -54,10 +54,10 @@ def test_a_few_steps_already_give_the_datas_colours(train, scheduler):
 @pytest.mark.parametrize(
     ("settings", "baseline", "callback"),
     [
-        ({}, True, "sigmoid:gamma=3"),
+        ({}, True, "sigmoid:gamma=3,boost=5"),
         ({"snr_gamma": 2.0}, True, "min-snr"),
         ({"noise_sampler": "logit-normal"}, True, "min-snr"),
-        ({"class_conditional": True}, False, "sigmoid:gamma=3"),
+        ({"class_conditional": True}, False, "sigmoid:gamma=3,boost=5"),
         ({"prediction_type": "v_prediction"}, False, "min-snr"),
         ({"ddpm_beta_schedule": "linear"}, False, "min-snr"),
     ],

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import diffusers_schedules as ds
 from diffusers_schedules.cli import main
 from diffusers_schedules.evaluation.loading import load_pipeline
-from diffusers_schedules.muon import orthogonalised
+from diffusers_schedules.muon import evened, orthogonalised
 from diffusers_schedules.training import learner
 from diffusers_schedules.training.checkpoints import checkpoints_in, load_state
 
@@ -211,7 +211,18 @@ def test_the_flags_of_train_unconditional(tmp_path):
 
 
 def test_orthogonalisation_keeps_directions_and_evens_out_their_sizes():
-    for matrix in (torch.randn(8, 20), torch.randn(20, 8)):
+    stacks = [torch.randn(1, *shape) for shape in ((8, 20), (20, 8), (8, 14), (120, 70))]
+    for (matrix,), (update,) in zip(stacks, orthogonalised(stacks)):
         left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-        core = left.T @ orthogonalised(matrix[None])[0] @ right.T
-        assert_close(core, torch.eye(8), atol=0.35, rtol=0)
+        core = left.T @ update @ right.T
+        assert_close(core, torch.eye(len(core)), atol=0.35, rtol=0)
+
+
+@pytest.mark.parametrize("axis", [2, 3])
+def test_evening_takes_out_what_a_kernels_taps_or_inputs_have_in_common(axis):
+    plain = torch.randn(1, 32, 9, 8)
+    lopsided = plain + 10 * plain.mean(axis, keepdim=True)
+    before, after = (
+        torch.cosine_similarity(k.flatten(), plain.flatten(), dim=0) for k in (lopsided, *evened([lopsided]))
+    )
+    assert before < 0.65 and after > 0.9

@@ -2,7 +2,8 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py picture [NAME ...]    # after those two
+python benchmarks/guided.py generous [NAME ...]   # the same at 8 calls, with four times the budget
+python benchmarks/guided.py picture [NAME ...]    # after `untuned` and `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
 python benchmarks/guided.py cached flux-fashion   # tuning beside a cache hook
@@ -32,7 +33,7 @@ CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (5, 8), (12, 16)
 # Neither tuning nor the choice of constants uses these seeds.
 SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 30_000, "progress": False}
 QUICKER = {"num_images": 30, "reference_steps": 48}
-TUNING_PROMPTS, CACHE_THRESHOLD = 16, 0.2
+TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 128_000
 
 
 def rows_of(comparison, features, **labels):
@@ -57,20 +58,24 @@ def untuned(model, features):
     write_result(RESULTS / f"untuned-{model.name}.json", {"rows": rows})
 
 
-def timed_tuning(model, calls, guidance=None):
+def timed_tuning(model, calls, guidance=None, budget=None):
     """Tuning's defaults, but for the batch size, which only sets the speed."""
     start = time.process_time()
-    scheduler = ds.tune(model.pipe, calls, batch_size=16, **model.arguments(TUNING_PROMPTS, guidance))
+    scheduler = ds.tune(model.pipe, calls, budget=budget, batch_size=32, **model.arguments(TUNING_PROMPTS, guidance))
     return scheduler, time.process_time() - start
 
 
-def tuned(model, features):
-    scheduler, seconds = timed_tuning(model, TUNED_CALLS)
-    scheduler.save_pretrained(CACHE / f"tuned-{model.name}")
+def tuned(model, features, stage="tuned", calls=TUNED_CALLS, budget=None):
+    scheduler, seconds = timed_tuning(model, calls, budget=budget)
+    scheduler.save_pretrained(CACHE / f"{stage}-{model.name}")
     arguments = model.arguments(guided_models.CLASSES)
-    comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
-    write_result(RESULTS / f"tuned-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
-    torch.save(comparison, CACHE / f"tuned-{model.name}.pt")
+    comparison = ds.compare(model.pipe, calls, tuned=scheduler, stock=False, **SETTINGS, **arguments)
+    write_result(RESULTS / f"{stage}-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
+    torch.save(comparison, CACHE / f"{stage}-{model.name}.pt")
+
+
+def generous(model, features):
+    tuned(model, features, "generous", 8, GENEROUS_BUDGET)
 
 
 def picture(model, _):
@@ -167,21 +172,22 @@ def report():
             ratios += [[ours / stock for stock, ours in zip(*pair)] for pair in pairs]
         if rows and (fitted := read("tuned", name)):
             stock = (best(rows, calls, "stock", guidance=usual) for calls in (10, *RIVAL_CALLS))
-            ours = (best(fitted, calls, "tuned") for calls in TUNED_CALLS)
+            ours = (*(best(fitted, calls, "tuned") for calls in TUNED_CALLS), best(read("generous", name), 8, "tuned"))
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
     print_table(["model", "guidance", *(f"{who}, {calls}" for calls in CALLS for who in ("stock", "default"))], table)
     for measure, values in zip(("RMSE", "DINOv2"), zip(*ratios)):
         print(
             f"{measure}, default over best stock: geometric mean {geometric_mean(values):.2f}, most {max(values):.2f}"
         )
-    columns = [*(f"tuned, {calls}" for calls in TUNED_CALLS), *(f"stock, {calls}" for calls in (10, *RIVAL_CALLS))]
+    columns = [*(f"tuned, {calls}" for calls in TUNED_CALLS), "generous, 8"]
+    columns += [f"stock, {calls}" for calls in (10, *RIVAL_CALLS)]
     print_table(["model", "guidance", *columns], tuned_table)
     for stage in ("elsewhere", "ranged", "cached"):
         if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:
             print_table(list(rows[0]), [row.values() for row in rows])
 
 
-STAGES = {stage.__name__: stage for stage in (untuned, tuned, picture, elsewhere, ranged, cached)}
+STAGES = {stage.__name__: stage for stage in (untuned, tuned, generous, picture, elsewhere, ranged, cached)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

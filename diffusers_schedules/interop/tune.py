@@ -20,7 +20,7 @@ from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.tuned import TunedScheduler, fitted_plan, sigmas_of
 from diffusers_schedules.tuning import stored
 from diffusers_schedules.tuning.errors import rmse
-from diffusers_schedules.tuning.fit import ROUNDS, STRETCHES, Trajectories, fit_sampler
+from diffusers_schedules.tuning.fit import DELAYS, ROUNDS, Bounds, Trajectories, fit_sampler
 from diffusers_schedules.tuning.layout import Layout
 from diffusers_schedules.tuning.reference import Reference, tile_size, tiles
 from diffusers_schedules.tuning.sampler import Fit, Scope
@@ -39,7 +39,7 @@ NEARLY_BLIND = -6.0
 
 
 class Costs(NamedTuple):
-    """The steps of a reference, the batches to fit to and to check on, and the calls that all this takes.
+    """The steps of a reference, the batches to fit to and to check on, and the most calls that all this takes.
 
     The first `trial` batches also try out levels.
     """
@@ -55,14 +55,15 @@ class Costs(NamedTuple):
         if budget is None:
             budget = min(FEWEST_CALLS + NUMBERS_SEEN // sample_size, MAX_DEFAULT_BUDGET)
         steps = min(max(FEWEST_REFERENCE_STEPS, 3 * counts[-1]), MOST_REFERENCE_STEPS)
-        in_all, each, in_trial = budget // batch_size - 1, steps + ROUNDS * counts[-1], len(STRETCHES) * counts[-1]
+        in_all = budget // batch_size - 1
+        each, in_trial = steps + ROUNDS * counts[-1] + 1, len(DELAYS) * (counts[-1] + 1)
         trial = min(int(in_all / (each / TRIAL_SHARE + in_trial)), max(2, MOST_IN_TRIAL // batch_size))
         trial *= trial >= 2 and trial * batch_size >= FEWEST_IN_TRIAL
         batches = max(2, (in_all - trial * in_trial) // each)
         checked = math.ceil(batches * HELD_OUT_SHARE)
-        calls = (
-            1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked + len(STRETCHES) * trial)
-        )
+        calls = 1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked + len(DELAYS) * trial)
+        # A fit whose first call has moved asks for that one first.
+        calls += len(counts) * (batches - checked + len(DELAYS) * trial)
         return Costs(steps, range(batches - checked), range(-checked, 0), trial, calls * batch_size)
 
 
@@ -137,8 +138,7 @@ class _Tuner:
         each = len(self.reference.results) // len(self.costs.fitting)
         return Trajectories(self.reference.part(slice(each * batches.start, each * batches.stop)), run)
 
-    def _entries(self, request: Request) -> list[float]:
-        """The level of a whole run's first call, then the level at which img2img enters each later step."""
+    def _bounds(self, request: Request) -> Bounds:
         count, (plan, noise_scale) = request.count, self._teacher(request)
         first, blind = max(plan.levels[0].log_snr, stored.PURE_NOISE), NEARLY_BLIND + self.spec.span(request.mu).shift
         if "height" not in self.driver.conditions.takes and first < blind - 1 and noise_scale == 1:
@@ -146,7 +146,10 @@ class _Tuner:
             first = max(first, blind - max(0, count - 5) ** 0.5 / 2)
         prompted = self.driver.conditions.name in ("prompt", "prompt_embeds")
         steps = range(1, count) if prompted and count <= MAX_ENTERED_STEPS else ()
-        return [first, *(plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps)]
+        entries = [plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps]
+        # A flow's pipeline does not scale its noise to a later start.
+        may_move = first >= blind - 2 and noise_scale == 1 and plan.prediction.process == "vp"
+        return Bounds([first, *entries], may_move, self.spec.span(request.mu).clean)
 
     def sampler(self, count: int) -> tuple[stored.Sampler, dict[str, float]]:
         """The sampler for a step count, and the held-out errors without and with it."""
@@ -157,11 +160,11 @@ class _Tuner:
             lambda _, record: (record.request, record.samples[-1]),
         )
         request, before = untuned[0][0], rmse(torch.cat([result for _, result in untuned]), self.truth)
-        cleanest, tried = self.spec.span(request.mu).clean, self.costs.fitting[: self.costs.trial]
+        tried = self.costs.fitting[: self.costs.trial]
         taught = 2 * len(tried) // 3
         trial = (self._part(tried[:taught]), self._part(tried[taught:])) if tried else None
         data = self._part(self.costs.fitting)
-        fits = fit_sampler(data, trial, self.scope.side, count, self._entries(request), cleanest)
+        fits = fit_sampler(data, trial, self.scope.side, count, self._bounds(request))
         after = rmse(self._results(count, self._following(fits[0])), self.truth)
         return stored.Sampler(sigmas_of(request), fits), {"before": before, "after": min(before, after)}
 
@@ -217,7 +220,7 @@ def tune(
     costs = Costs.within(budget, counts, batch_size, first.samples[0].numel() // batch_size)
     if progress:
         tqdm.write(
-            f"Tuning will take {costs.calls:,} model calls, as many as {costs.calls // 25:,} images of 25 steps, "
+            f"Tuning will take up to {costs.calls:,} model calls, as many as {costs.calls // 25:,} images of 25 steps, "
             "and up to a few minutes of fitting for each step count."
         )
     with tqdm(total=costs.calls // process_count(), desc="Tuning", unit="call", disable=not progress) as bar:

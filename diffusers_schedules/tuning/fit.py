@@ -1,6 +1,7 @@
 """A whole fit: the choice of levels, then rounds of real runs and descent, then the fits for img2img."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from diffusers_schedules.tuning.errors import mean_square
 from diffusers_schedules.tuning.learner import Learner
 from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.sampler import Fit
-from diffusers_schedules.tuning.spectrum import Spectrum
+from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
+from diffusers_schedules.tuning.spectrum import BANDS, Spectrum
+from diffusers_schedules.tuning.stored import PURE_NOISE
 from diffusers_schedules.tuning.surrogate import TINY, Surrogate
 
 # Real runs of the sampler. Each corrects the surrogate where the last descent has taken the sampler.
@@ -18,8 +20,8 @@ ROUNDS = 2
 MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 1000, 80, 40
 # Refiners grow with the steps and channels, and so does the config.
 MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
-# In log-SNR: the least gap between calls, and how far each trial moves the last call.
-SMALLEST_GAP, STRETCHES = 0.05, (-1.0, 0.0, 1.0)
+# In log-SNR: the least gap between calls, and how much later each trial puts the first call and the last.
+SMALLEST_GAP, DELAYS = 0.05, ((0.0, 0.0), (0.0, 1.0), (0.7, 0.0), (0.7, 1.0))
 # Trials whose errors differ by less than about this share cannot be told apart.
 TRIAL_NOISE = 0.03
 
@@ -31,9 +33,17 @@ class Trajectories(NamedTuple):
     run: Callable[[Fit], Tensor]
 
 
-def _placed(log_snr: Tensor, stretch: float, cleanest: float) -> Tensor:
-    """Levels that start alike and end `stretch` later, or the nearest that rise and end by `cleanest`."""
-    log_snr = log_snr + torch.linspace(0, stretch, len(log_snr))
+class Bounds(NamedTuple):
+    """The level at which a run enters each step, whether the very first `may_move`, and the cleanest level."""
+
+    entries: list[float]
+    may_move: bool
+    cleanest: float
+
+
+def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:
+    """Levels that start alike and end `delay` later, or the nearest that rise and end by `cleanest`."""
+    log_snr = log_snr + torch.linspace(0, delay, len(log_snr))
     room = min(SMALLEST_GAP, max(0, cleanest - log_snr[0].item()) / len(log_snr)) * torch.arange(len(log_snr)).double()
     return (log_snr - room).cummax(0).values.clamp(max=max(cleanest - room[-1].item(), log_snr[0].item())) + room
 
@@ -42,6 +52,10 @@ def _fitted(
     data: Trajectories, spectrum: Spectrum, log_snr: Tensor, refine: bool, rounds: int, updates: int
 ) -> tuple[Fit, Surrogate]:
     surrogate = Surrogate.blind(data.reference, spectrum, log_snr)
+    if log_snr[0] > data.reference.log_snr[0].clamp(min=PURE_NOISE) + SMALLEST_GAP:
+        # The first call gets the raw noise but is told of less, so its answer is not on the reference.
+        one_call = Fit(log_snr[:1], torch.zeros(1, FIXED_TERMS + 1, BANDS).float())
+        surrogate = replace(surrogate, opening=data.run(one_call)[0])
     fit = Learner(surrogate, log_snr, refine=False).fit()
     for done in range(rounds):
         surrogate = surrogate.after_run(fit, data.run(fit))
@@ -63,28 +77,27 @@ def _log_error(data: Trajectories, spectrum: Spectrum, fit: Fit) -> Tensor:
 @torch.inference_mode(False)
 @torch.no_grad()
 def fit_sampler(
-    data: Trajectories,
-    trial: tuple[Trajectories, Trajectories] | None,
-    side: int,
-    calls: int,
-    entries: list[float],
-    cleanest: float,
+    data: Trajectories, trial: tuple[Trajectories, Trajectories] | None, side: int, calls: int, bounds: Bounds
 ) -> list[Fit]:
-    """A fit for a whole run of `calls`, then those for runs that enter at later steps, at the levels of `entries`.
+    """A fit for a whole run of `calls`, then those for runs that enter at later steps.
 
     How fast a model lets early errors grow shows only in real runs. So with a `trial`, quick fits to its first part
-    try levels that end earlier and later, and its second part judges them.
+    try levels that start and end later, and its second part judges them.
     """
-    reference, stretch = data.reference, 0.0
-    spectrum = Spectrum.of(reference.results, side)
+    reference, spectrum = data.reference, Spectrum.of(data.reference.results, side)
     refine = side > 0 and calls <= MAX_REFINED_CALLS and reference.results.shape[1] <= MAX_REFINED_CHANNELS
-    grids = list(reference.spread(spectrum, entries, calls))
+
+    def grids(first: float, last: float) -> list[Tensor]:
+        spread = reference.spread(spectrum, [bounds.entries[0] + first, *bounds.entries[1:]], calls)
+        return [_placed(levels, last, bounds.cleanest) for levels in spread]
+
+    chosen = [0.0, 0.0]
     if trial:
-        tried = (_placed(grids[0], stretch, cleanest) for stretch in STRETCHES)
-        quick = (_fitted(trial[0], spectrum, levels, refine, 1, TRIAL_UPDATES)[0] for levels in tried)
+        delays = [(first, last) for first, last in DELAYS if bounds.may_move or not first]
+        quick = (_fitted(trial[0], spectrum, grids(*delay)[0], refine, 1, TRIAL_UPDATES)[0] for delay in delays)
         errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in quick])
-        stretch = float((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(STRETCHES))
-    log_snr, *tails = (_placed(levels, stretch, cleanest) for levels in grids)
+        chosen = ((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(delays)).tolist()
+    log_snr, *tails = grids(*chosen)
     fit, surrogate = _fitted(data, spectrum, log_snr, refine, ROUNDS, MAX_UPDATES)
     fits = [fit]
     for levels in tails:

@@ -1,6 +1,7 @@
 """`tune` on whole pipelines."""
 
 import copy
+import re
 import socket
 import warnings
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 
 import diffusers_schedules as ds
 from diffusers_schedules.interop.tune import Costs
-from diffusers_schedules.tuning import learner
+from diffusers_schedules.tuning import fit, learner
 
 
 def attributes(pipe):
@@ -127,6 +128,18 @@ def test_a_lowered_first_call_still_falls_back_at_another_shape():
     pipe.unet.register_to_config(sample_size=16)
     with pytest.warns(UserWarning, match="does not suit"):
         assert_close(*states(pipe, {}, (tuned, 5), (untuned, 5)), atol=0.01, rtol=0)
+
+
+def test_trials_in_real_runs_reject_bad_levels_within_the_stated_cost(monkeypatch, capsys):
+    (pipe, arguments, _), counted = prepared("stable_diffusion"), []
+    for name, value in {"MAX_UPDATES": 1, "TRIAL_UPDATES": 1, "DELAYS": ((0, -3.0), (0.5, 0.5), (5.0, 0))}.items():
+        monkeypatch.setattr(fit, name, value)
+    untried = ds.tune(pipe, 3, **SMALL, **arguments)
+    pipe.unet.register_forward_hook(lambda module, args, output: counted.append(len(output[0]) // 2))
+    tried = ds.tune(pipe, 3, budget=3000, batch_size=12, **arguments)
+    assert sum(counted) <= int(re.search(r"up to (\S+) model", capsys.readouterr().out)[1].replace(",", "")) <= 3000
+    before, after = (torch.tensor(s.config.tuned["samplers"]["3"]["fits"][0]["log_snr"]) for s in (untried, tried))
+    assert (after - before)[0] == pytest.approx(0.5, abs=0.05) and 0.3 < (after - before)[-1] < 1
 
 
 def test_a_fit_that_does_not_help_is_dropped(monkeypatch):

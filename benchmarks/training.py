@@ -32,7 +32,7 @@ from diffusers_schedules.training.trainer import Trainer
 from diffusers_schedules.training.unets import unet_config
 
 PRECISION, WORKERS = ("bf16", 2) if DEVICE == "cuda" else ("no", 0)
-SAMPLING_STEPS = 20
+SAMPLING_STEPS, LAYOUT_SIDE = 20, 32
 # Briefly trained epsilon models need clipping. Each kind of data gets the better of two samplers, and its calls.
 FOR_GREY = {"solver": "dpm-solver++", "clip_sample": True}, SAMPLING_STEPS
 FOR_COLOUR = {"solver": "ddpm", "grid": "schedule", "clip_sample": True}, 50
@@ -56,11 +56,11 @@ TASKS = {
 RECIPES = {
     "defaults": {},
     "min-snr": {"baseline": False, "callback": "min-snr", "lr_scheduler": "linear"},
+    "plain-muon": {"optimizer": "muon"},
+    "plain-targets": {"stable_targets": False},
     "ve": {"scheduler": "ve-geometric"},
     "learned": {"scheduler": "learned"},
     "plain-cosine": {"log_snr_shift": 0.0},
-    "no-baseline": {"baseline": False},
-    "plain-cosine-no-baseline": {"log_snr_shift": 0.0, "baseline": False},
 }
 # (task, recipe, steps, seeds). Every budget is a run of its own, with its own complete learning-rate decay.
 RUNS = [
@@ -68,8 +68,9 @@ RUNS = [
     ("fashion", "stock-0.005", 2000, (0, 1)),
     ("fashion", "stock-0.01", 2000, (0,)),
     ("fashion", "stock-0.005", 250, (0,)),
-    *(("fashion", "defaults", steps, (0, 1)) for steps in (250, 300)),
-    *(("fashion", name, 250, (0, 1)) for name in ("ve", "learned", "min-snr")),
+    *(("fashion", "defaults", steps, (0, 1)) for steps in (200, 250)),
+    *(("fashion", name, 250, (0, 1)) for name in ("ve", "learned")),
+    *(("fashion", name, 250, (0,)) for name in ("plain-muon", "plain-targets")),
     # The model of sampling.py, which stock schedulers must be able to sample.
     ("fashion", "min-snr", 500, (0,)),
     *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.01)),
@@ -77,7 +78,7 @@ RUNS = [
     *(("colour", "defaults", steps, (0, 1)) for steps in (200, 400)),
     *(("colour", name, 400, (0, 1)) for name in ("ve", "learned")),
     *((task, "defaults", 400, (0,)) for task in ("dark", "bright")),
-    *(("emoji", name, 250, (0,)) for name in ("plain-cosine", "defaults", "plain-cosine-no-baseline", "no-baseline")),
+    *(("emoji", name, 250, (0,)) for name in ("plain-cosine", "defaults")),
 ]
 
 
@@ -149,10 +150,14 @@ def train_ours(folder, task, recipe, steps, seed):
 
 @cache
 def judge_of(task):
-    if task != "fashion":
-        return wallpapers.Judge(wallpapers.to_tensor(images_of(task, "test")))
-    judge = fashion.Judge("t10k", DEVICE)
-    return lambda images: {"distance": judge(images)}
+    if task == "fashion":
+        judge = fashion.Judge("t10k", DEVICE)
+        return lambda images: {"distance": judge(images)}
+    real, reduced = wallpapers.to_tensor(images_of(task, "test")), torch.nn.AdaptiveAvgPool2d(LAYOUT_SIDE)
+    if TASKS[task].side == LAYOUT_SIDE:
+        return wallpapers.Judge(real)
+    whole, layout = wallpapers.Judge(real), wallpapers.Judge(reduced(real))
+    return lambda images: whole(images) | {"layout_distance": layout(reduced(images.clamp(-1, 1)))["distance"]}
 
 
 def samples(task, unet, scheduler):
@@ -186,7 +191,7 @@ def report():
     for path in sorted((RESULTS / "training").glob("*.json")):
         result = json.loads(path.read_text())
         groups[result["task"], result["recipe"], result["steps"]].append(result)
-    measures = ("distance", "grain", "mean_colour_gap", "colour_spread_ratio", "seconds")
+    measures = ("distance", "layout_distance", "grain", "mean_colour_gap", "colour_spread_ratio", "seconds")
     rows = [
         [*key, *(", ".join(str(np.round(run[m], 2)) for run in runs if m in run) for m in measures)]
         for key, runs in sorted(groups.items())

@@ -46,7 +46,8 @@ def load_state(checkpoint: Path, mmap: bool = False) -> dict[str, Any]:
 def _unnamed(stored: dict[str, Any]) -> dict[str, Any]:
     """The recipe of a checkpoint that is older than these settings."""
     learned = parse_spec(str(stored["scheduler"]))[0] == "learned"
-    off = dict.fromkeys(("baseline", "shift_weights", "stable_targets"), False)
+    switches = [setting.name for setting in fields(TrainingSettings) if setting.default is False]
+    off = dict.fromkeys((*switches, "baseline", "shift_weights", "stable_targets"), False)
     return off | {"log_snr_shift": 0.0, "learn_ends": learned or None}
 
 
@@ -71,9 +72,7 @@ def inherited(settings: TrainingSettings, given: Collection[str], stored: dict[s
 
 
 def check_same_run(state: dict[str, Any], settings: TrainingSettings, identity: dict[str, Any]) -> None:
-    # A setting that is newer than the checkpoint was off.
-    switches = {setting.name: False for setting in fields(TrainingSettings) if setting.default is False}
-    before, now = switches | state["settings"] | state["identity"], settings.stored() | identity
+    before, now = state["settings"] | state["identity"], settings.stored() | identity
     if changed := [name for name in (*_recipe_names(), *identity) if name in before and before[name] != now[name]]:
         details = "; ".join(
             "the model differs" if name == "model" else f"`{name}` was {before[name]!r}, not {now[name]!r}"

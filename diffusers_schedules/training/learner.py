@@ -133,6 +133,28 @@ class Learner:
     def learning_rate(self) -> float:
         return self.optimizer.param_groups[0]["lr"]
 
+    def _take(self, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """A batch's samples and conditioning. It seeds the model's dropout, and notes them as recent."""
+        seed, place = self.settings.seed, batch.first_place
+        _seed(self.accelerator.device, derived_seed(seed, DROPOUT, step, place))
+        latent_noise = partial(noise_like, first_place=place, key=(seed, LATENTS, step))
+        samples, conditioning = self.task.encode(batch, self.settings.condition_dropout or 0.0, latent_noise)
+        if self.recent:
+            self.recent.add(samples, conditioning.get("class_labels"), place)
+        return samples, conditioning
+
+    @property
+    def first_step_to_read(self) -> int:
+        return max(0, self.step - self.recent.steps) if self.recent else self.step
+
+    def recall(self, batches: Iterator[Batch]) -> None:
+        """Take in the batches from `first_step_to_read` up to this step, without training on them."""
+        for step in range(self.first_step_to_read, self.step):
+            assert self.recent
+            for _ in range(self.settings.gradient_accumulation_steps):
+                self._take(next(batches), step)
+            self.recent.end_step(step, self.accelerator.gather)
+
     def update(self, batches: Iterator[Batch], total_batch: int) -> Tensor:
         """One optimiser step. Returns this process's loss, still on its device."""
         settings, accelerator, seed = self.settings, self.accelerator, self.settings.seed
@@ -142,13 +164,7 @@ class Learner:
         total = torch.zeros((), device=accelerator.device)
         for part in range(parts):
             batch, last = next(batches), part == parts - 1
-            place = batch.first_place
-            _seed(accelerator.device, derived_seed(seed, DROPOUT, self.step, place))
-            samples, conditioning = self.task.encode(
-                batch,
-                settings.condition_dropout or 0.0,
-                partial(noise_like, first_place=place, key=(seed, LATENTS, self.step)),
-            )
+            place, (samples, conditioning) = batch.first_place, self._take(batch, self.step)
             if self.channels_first:
                 # A channels-last input would take every layer with it.
                 samples = samples.clone(memory_format=torch.contiguous_format)
@@ -158,13 +174,13 @@ class Learner:
                     noise=noise_like(samples, place, (seed, NOISE, self.step)),
                     quantiles=quantiles[place : place + len(samples)],
                     last_of_step=last,
-                    others=self.recent and self.recent.others(samples, conditioning.get("class_labels"), place),
+                    others=self.recent and self.recent.others(conditioning.get("class_labels")),
                     **conditioning,
                 )
                 accelerator.backward(loss / parts)
             total += loss.detach() / parts
         if self.recent:
-            self.recent.end_step(accelerator.gather)
+            self.recent.end_step(self.step, accelerator.gather)
         self._finish_gradients()
         self._set_learning_rate()
         self.optimizer.step()
@@ -212,7 +228,6 @@ class Learner:
             "optimizer": self.optimizer.state_dict(),
             "ema": self.ema and self.ema.state_dict(),
             "averages": self.averages and self.averages.tensors(),
-            "recent": self.recent and self.recent.state_dict(),
             "scaler": scaler and scaler.state_dict(),
         }
 
@@ -234,7 +249,5 @@ class Learner:
             self.ema.shadow_params = averages
         for name, average in self.averages.tensors().items() if self.averages else ():
             average.copy_(laid_out_like(average, state["averages"][name]))
-        if self.recent:
-            self.recent.load_state_dict(state["recent"])
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])

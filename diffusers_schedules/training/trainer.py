@@ -169,9 +169,10 @@ class Trainer:
         workers, device = settings.dataloader_num_workers or 0, accelerator.device.type
         losses, last_sound = [], learner.step
         with (
-            closing(self.batches.iterate(learner.step, steps, workers, device == "cuda")) as batches,
+            closing(self.batches.iterate(learner.first_step_to_read, steps, workers, device == "cuda")) as batches,
             tqdm(initial=learner.step, total=steps, desc="Training", disable=not accelerator.is_main_process) as bar,
         ):
+            learner.recall(batches)
             while learner.step < steps:
                 losses.append(learner.update(batches, self.batches.total))
                 bar.update()

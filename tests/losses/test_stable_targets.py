@@ -58,14 +58,15 @@ def test_the_gradient_keeps_its_mean_and_loses_noise(scheduler):
 def test_the_ring_holds_the_latest_steps_however_they_are_divided(monkeypatch, batch):
     monkeypatch.setattr(recent, "MOST_EXAMPLES", 5)
     whole, parted = (recent.RecentExamples((1,), batch, torch.device("cpu")) for _ in range(2))
-    for step in torch.arange(4 * batch).view(4, batch):
-        assert len(whole.others(step[:, None], step, 0).rows) == min(int(step[0]), 5)
+    for step, numbers in enumerate(torch.arange(4 * batch).view(4, batch)):
+        whole.add(numbers[:, None], numbers, 0)
+        assert len(whole.others(numbers).rows) == min(step * batch, 4 if batch == 2 else 5)
         for place in reversed(range(batch)):
-            parted.others(step[place, None, None], step[place, None], place)
+            parted.add(numbers[place, None, None], numbers[place, None], place)
         for ring in (whole, parted):
-            ring.end_step(lambda values: values)
-    assert_close(whole.state_dict(), parted.state_dict())
-    assert sorted(whole.labels.tolist()) == ([3, 4, 5, 6, 7] if batch == 2 else [18, 19, 20, 21, 22])
+            ring.end_step(step, lambda values: values)
+    assert_close(whole.others(numbers), parted.others(numbers))
+    assert sorted(whole.labels.tolist()) == ([4, 5, 6, 7] if batch == 2 else [18, 19, 20, 21, 22])
     assert_close(whole.squares, whole.labels.float().square())
 
 

@@ -70,6 +70,15 @@ def test_what_is_chosen(train, settings, baseline, callback):
         assert scheduler.to_diffusers(diffusers.DDIMScheduler).config.trained_betas
 
 
+def test_stable_targets_are_on_only_where_they_are_sound(train):
+    assert recipe_of(train("usual", max_train_steps=1))["stable_targets"]
+    bucketed = recipe_of(train("buckets", max_train_steps=1, aspect_ratio_buckets=True))
+    assert (bucketed["stable_targets"], bucketed["callback"]) == (False, "sigmoid:gamma=3")
+    for settings in ({"aspect_ratio_buckets": True}, {"callback": "variational-bound"}):
+        with pytest.raises(ValueError, match="stable_targets"):
+            train(stable_targets=True, **settings)
+
+
 def test_fine_tuning_keeps_the_baseline_and_compare_gives_it_to_stock_schedulers(train):
     first = train("first")
     again = train("again", pretrained_model_name_or_path=str(first), model_size=None, max_train_steps=1)

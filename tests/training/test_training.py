@@ -16,7 +16,7 @@ import diffusers_schedules as ds
 from diffusers_schedules.cli import main
 from diffusers_schedules.evaluation.loading import load_pipeline
 from diffusers_schedules.muon import evened, orthogonalised
-from diffusers_schedules.training import learner
+from diffusers_schedules.training import learner, recent
 from diffusers_schedules.training.checkpoints import checkpoints_in, load_state
 
 
@@ -125,6 +125,7 @@ def crash(_):
 )
 def test_resuming_twice_mid_epoch_gives_the_same_bits(train, monkeypatch, settings):
     settings = settings | {"max_train_steps": 11, "random_flip": True, "class_conditional": True}
+    monkeypatch.setattr(recent, "MOST_STEPS", 4)
     whole = train("whole", **settings)
     for step in (4, 8):
         with monkeypatch.context() as patch, pytest.raises(SystemError):

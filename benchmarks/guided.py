@@ -2,7 +2,7 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py generous [NAME ...]   # the same at 8 calls, with four times the budget
+python benchmarks/guided.py generous [NAME ...]   # the same, with six times the budget
 python benchmarks/guided.py picture [NAME ...]    # after `untuned` and `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
@@ -29,11 +29,11 @@ from diffusers_schedules.evaluation.evaluate import to_images
 from diffusers_schedules.tuning.errors import rmse
 
 GUIDANCES = {"sd": (1.0, 3.5, 7.5), "flux": (1.0, 4.0, 7.5)}
-CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (5, 8), (12, 16)
+CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (8,), (12, 16)
 # Neither tuning nor the choice of constants uses these seeds.
 SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 30_000, "progress": False}
 QUICKER = {"num_images": 30, "reference_steps": 48}
-TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 128_000
+TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 192_000
 
 
 def rows_of(comparison, features, **labels):
@@ -65,23 +65,23 @@ def timed_tuning(model, calls, guidance=None, budget=None):
     return scheduler, time.process_time() - start
 
 
-def tuned(model, features, stage="tuned", calls=TUNED_CALLS, budget=None):
-    scheduler, seconds = timed_tuning(model, calls, budget=budget)
+def tuned(model, features, stage="tuned", budget=None):
+    scheduler, seconds = timed_tuning(model, TUNED_CALLS, budget=budget)
     scheduler.save_pretrained(CACHE / f"{stage}-{model.name}")
     arguments = model.arguments(guided_models.CLASSES)
-    comparison = ds.compare(model.pipe, calls, tuned=scheduler, stock=False, **SETTINGS, **arguments)
+    comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
     write_result(RESULTS / f"{stage}-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
     torch.save(comparison, CACHE / f"{stage}-{model.name}.pt")
 
 
 def generous(model, features):
-    tuned(model, features, "generous", 8, GENEROUS_BUDGET)
+    tuned(model, features, "generous", GENEROUS_BUDGET)
 
 
 def picture(model, _):
     """The images that `untuned` and `tuned` kept."""
     stock, ours = (torch.load(CACHE / f"{kind}-{model.name}.pt", weights_only=False) for kind in ("stock", "tuned"))
-    shown = [*stock, ours.best(5, "default"), *(ours.best(calls, "tuned") for calls in TUNED_CALLS)]
+    shown = [*stock, ours.best(8, "default"), *(ours.best(calls, "tuned") for calls in TUNED_CALLS)]
     Comparison(ours.converged, [*filter(None, shown)]).picture().save(PICTURES / f"guided-{model.name}.jpg")
 
 

@@ -56,8 +56,6 @@ TASKS = {
 RECIPES = {
     "defaults": {},
     "min-snr": {"baseline": False, "callback": "min-snr", "lr_scheduler": "linear"},
-    "plain-muon": {"optimizer": "muon"},
-    "plain-targets": {"stable_targets": False},
     "ve": {"scheduler": "ve-geometric"},
     "learned": {"scheduler": "learned"},
     "plain-cosine": {"log_snr_shift": 0.0},
@@ -70,7 +68,6 @@ RUNS = [
     ("fashion", "stock-0.005", 250, (0,)),
     *(("fashion", "defaults", steps, (0, 1)) for steps in (200, 250)),
     *(("fashion", name, 250, (0, 1)) for name in ("ve", "learned")),
-    *(("fashion", name, 250, (0,)) for name in ("plain-muon", "plain-targets")),
     # The model of sampling.py, which stock schedulers must be able to sample.
     ("fashion", "min-snr", 500, (0,)),
     *(("colour", f"stock-{rate}", 2000, (0,)) for rate in (0.001, 0.01)),

@@ -2,7 +2,7 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py generous [NAME ...]   # the same, with six times the budget
+python benchmarks/guided.py generous [NAME ...]   # the same, with four times the budget
 python benchmarks/guided.py picture [NAME ...]    # after `untuned` and `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
@@ -33,7 +33,7 @@ CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (8,), (12, 16)
 # Neither tuning nor the choice of constants uses these seeds.
 SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 30_000, "progress": False}
 QUICKER = {"num_images": 30, "reference_steps": 48}
-TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 192_000
+TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 128_000
 
 
 def rows_of(comparison, features, **labels):

@@ -32,7 +32,7 @@ FEWEST_REFERENCE_STEPS, MOST_REFERENCE_STEPS = 24, 64
 HELD_OUT_SHARE = 1 / 8
 # Levels are tried out on this share of the trajectories, up to the most. Fewer than the fewest could not rank them.
 TRIAL_SHARE, FEWEST_IN_TRIAL, MOST_IN_TRIAL = 1 / 3, 24, 384
-MAX_REFERENCE_BYTES = 3 * 2**29
+MAX_REFERENCE_BYTES = 2**30
 MAX_ENTERED_STEPS = 16
 # At a lower log-SNR than this, a first call sees next to nothing in its noise.
 NEARLY_BLIND = -6.0

@@ -10,7 +10,6 @@ from torch import Tensor
 from diffusers_schedules.tuning.errors import mean_square
 from diffusers_schedules.tuning.learner import Learner
 from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.refiner import NARROW, WIDE
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS, Spectrum
 from diffusers_schedules.tuning.stored import PURE_NOISE
@@ -18,11 +17,10 @@ from diffusers_schedules.tuning.surrogate import TINY, Surrogate
 
 # Real runs of the sampler. Each corrects the surrogate where the last descent has taken the sampler.
 ROUNDS = 2
-MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 80, 40
+# A round is longer only if it has more than two tiles for each of the usual updates.
+USUAL_UPDATES, MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 1000, 80, 40
 # Refiners grow with the steps and channels, and so does the config.
 MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
-# With so many tiles, wide refiners and longer rounds pay. With fewer they only memorise more.
-PLENTY, PLENTY_UPDATES = 2000, 1500
 # In log-SNR: the least gap between calls, and how much later each trial puts the first call and the last.
 SMALLEST_GAP, DELAYS = 0.05, ((0.0, 0.0), (0.0, 1.0), (0.7, 0.0), (0.7, 1.0))
 # Trials whose errors differ by less than about this share cannot be told apart.
@@ -52,18 +50,18 @@ def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:
 
 
 def _fitted(
-    data: Trajectories, spectrum: Spectrum, log_snr: Tensor, width: int, rounds: int, updates: int
+    data: Trajectories, spectrum: Spectrum, log_snr: Tensor, refine: bool, rounds: int, updates: int
 ) -> tuple[Fit, Surrogate]:
     surrogate = Surrogate.blind(data.reference, spectrum, log_snr)
     if log_snr[0] > data.reference.log_snr[0].clamp(min=PURE_NOISE) + SMALLEST_GAP:
         # The first call gets the raw noise but is told of less, so its answer is not on the reference.
         one_call = Fit(log_snr[:1], torch.zeros(1, FIXED_TERMS + 1, BANDS).float())
         surrogate = replace(surrogate, opening=data.run(one_call)[0])
-    fit = Learner(surrogate, log_snr, width=0).fit()
+    fit = Learner(surrogate, log_snr, refine=False).fit()
     for done in range(rounds):
         surrogate = surrogate.after_run(fit, data.run(fit))
         if not done:
-            learner = Learner(surrogate, log_snr, width)
+            learner = Learner(surrogate, log_snr, refine)
         learner.descend(surrogate, updates, pace=1 - 0.6 * done / rounds)
         fit = learner.fit()
     return fit, surrogate
@@ -89,7 +87,6 @@ def fit_sampler(
     """
     reference, spectrum = data.reference, Spectrum.of(data.reference.results, side)
     refine = side > 0 and calls <= MAX_REFINED_CALLS and reference.results.shape[1] <= MAX_REFINED_CHANNELS
-    width, updates = (WIDE, PLENTY_UPDATES) if len(reference.results) >= PLENTY else (NARROW, MAX_UPDATES)
 
     def grids(first: float, last: float) -> list[Tensor]:
         spread = reference.spread(spectrum, [bounds.entries[0] + first, *bounds.entries[1:]], calls)
@@ -98,17 +95,16 @@ def fit_sampler(
     chosen = [0.0, 0.0]
     if trial:
         delays = [(first, last) for first, last in DELAYS if bounds.may_move or not first]
-        quick = (
-            _fitted(trial[0], spectrum, grids(*delay)[0], refine * NARROW, 1, TRIAL_UPDATES)[0] for delay in delays
-        )
+        quick = (_fitted(trial[0], spectrum, grids(*delay)[0], refine, 1, TRIAL_UPDATES)[0] for delay in delays)
         errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in quick])
         chosen = ((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(delays)).tolist()
     log_snr, *tails = grids(*chosen)
-    fit, surrogate = _fitted(data, spectrum, log_snr, refine * width, ROUNDS, updates)
+    updates = min(MAX_UPDATES, max(USUAL_UPDATES, len(reference.results) // 2))
+    fit, surrogate = _fitted(data, spectrum, log_snr, refine, ROUNDS, updates)
     fits = [fit]
     for levels in tails:
         joining = surrogate.part_way(log_snr, levels)
-        learner = Learner(joining, levels, refine * NARROW)
+        learner = Learner(joining, levels, refine)
         learner.descend(joining, TAIL_UPDATES, pace=1)
         fits.append(learner.fit())
     return fits

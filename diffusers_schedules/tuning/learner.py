@@ -54,9 +54,9 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
 
 
 class Learner:
-    """A sampler that starts as the least-squares one for `log_snr`. With a `width` of 0 it has no refiners."""
+    """A sampler that starts as the least-squares one for `log_snr`."""
 
-    def __init__(self, surrogate: Surrogate, log_snr: Tensor, width: int) -> None:
+    def __init__(self, surrogate: Surrogate, log_snr: Tensor, refine: bool) -> None:
         calls, results = len(log_snr), surrogate.reference.results
         self.generator, self.log_snr = torch.Generator().manual_seed(0), log_snr
         self.gains, self.directions = torch.zeros(calls, FIXED_TERMS + calls, BANDS).float(), []
@@ -78,7 +78,7 @@ class Learner:
         self.moves = [directions.new_zeros(directions.shape[2]) for directions in self.directions]
         self.scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
         # For each step, the kernel and the bias of each layer in turn.
-        self.layers = [initial_layers(len(sizes) // VIEWS, width, self.generator) for _ in range(calls) if width]
+        self.layers = [initial_layers(len(sizes) // VIEWS, self.generator) for _ in range(calls * refine)]
 
     def fit(self) -> Fit:
         moved = [directions @ move for directions, move in zip(self.directions, self.moves)]

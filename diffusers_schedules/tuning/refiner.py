@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-NARROW, WIDE = 16, 32
+WIDTH = 16
 DILATIONS = (1, 2, 4)
 # Each layer also sees the mean over about this many pixels a side, so tiles of that size can train it.
 CONTEXT = 32
@@ -66,23 +66,19 @@ def _agreements(views: list[Tensor]) -> Tensor:
     return torch.cat([described(blurred(products)), _enlarged(described(_pooled(products)), products.shape[2:])], dim=1)
 
 
-def layer_shapes(channels: int, width: int = NARROW) -> list[tuple[int, ...]]:
+def layer_shapes(channels: int) -> list[tuple[int, ...]]:
     """Each convolution's kernel. Its bias follows it in the weights."""
-    gated = [(2 * width, width, side, side) for _ in DILATIONS for side in (3, 1)]
-    return [(width, VIEWS * channels + AGREEMENTS, 1, 1), *gated, (channels + len(COMPARED), width, 1, 1)]
+    gated = [(2 * WIDTH, WIDTH, side, side) for _ in DILATIONS for side in (3, 1)]
+    return [(WIDTH, VIEWS * channels + AGREEMENTS, 1, 1), *gated, (channels + len(COMPARED), WIDTH, 1, 1)]
 
 
 def part_sizes(shapes: list[tuple[int, ...]]) -> list[int]:
     return [size for shape in shapes for size in (math.prod(shape), shape[0])]
 
 
-def width_of(channels: int, weights: int) -> int:
-    return WIDE if weights > sum(part_sizes(layer_shapes(channels))) else NARROW
-
-
-def initial_layers(channels: int, width: int, generator: torch.Generator) -> list[Tensor]:
+def initial_layers(channels: int, generator: torch.Generator) -> list[Tensor]:
     """Every kernel starts as its centre and the output at zero; from random kernels the network memorises sooner."""
-    parts, shapes = [], layer_shapes(channels, width)
+    parts, shapes = [], layer_shapes(channels)
     for gain, (outputs, inputs, side, _) in zip((*[1.7] * (len(shapes) - 1), 0), shapes):
         drawn = gain * (2 * torch.rand(outputs, inputs + 1, generator=generator) - 1) / inputs**0.5
         parts += [functional.pad(drawn[:, 1:, None, None], [side // 2] * 4), drawn[:, 0]]
@@ -97,7 +93,7 @@ class Refiners(NamedTuple):
 
     def __call__(self, index: int, views: Views) -> Tensor:
         channels, size = views.denoised.shape[1], views.denoised.shape[2:]
-        shapes, scales = layer_shapes(channels, width_of(channels, self.weights.shape[1])), self.scales[index]
+        shapes, scales = layer_shapes(channels), self.scales[index]
         parts = self.weights[index].split(part_sizes(shapes))
         first, *middle, last = zip((kernel.view(shape) for kernel, shape in zip(parts[::2], shapes)), parts[1::2])
         scaled = [view / scale for view, scale in zip(views, scales[:-1].view(VIEWS, channels, 1, 1))]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.tuning.layout import Layout
-from diffusers_schedules.tuning.refiner import VIEWS, Refiners, layer_shapes, part_sizes, width_of
+from diffusers_schedules.tuning.refiner import VIEWS, Refiners, layer_shapes, part_sizes
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit, Scope
 from diffusers_schedules.tuning.spectrum import BANDS, MEAN_CHANNELS, MEAN_FREQUENCIES
 
@@ -130,9 +130,8 @@ def _read_fit(entry: StoredFit, calls: int, channels: int) -> Fit:
     gains[known] = decode(entry["gains"]).view(int(known.sum()), BANDS)
     if not entry["refiners"]:
         return Fit(log_snr, gains)
-    rows, scaled = decode(entry["refiners"], "<f2").view(calls, -1), VIEWS * channels + 1
-    shapes = layer_shapes(channels, width_of(channels, rows.shape[1] - scaled))
-    weights, scales = rows.split([sum(part_sizes(shapes)), scaled], dim=1)
+    sizes = [sum(part_sizes(layer_shapes(channels))), VIEWS * channels + 1]
+    weights, scales = decode(entry["refiners"], "<f2").view(calls, -1).split(sizes, dim=1)
     if not (scales > 0).all():
         raise ValueError("a refiner has a scale that is not positive")
     return Fit(log_snr, gains, Refiners(weights, scales))

@@ -142,18 +142,6 @@ def test_trials_in_real_runs_reject_bad_levels_within_the_stated_cost(monkeypatc
     assert (after - before)[0] == pytest.approx(0.5, abs=0.05) and 0.3 < (after - before)[-1] < 1
 
 
-def test_plenty_of_tiles_get_wide_refiners_that_are_stored_whole(monkeypatch, tmp_path):
-    (pipe, arguments, untuned), sizes = prepared("ddpm"), []
-    for plenty in (10**6, 1):
-        monkeypatch.setattr(fit, "PLENTY", plenty)
-        ds.tune(pipe, 2, **SMALL).save_pretrained(tmp_path)
-        sizes.append((tmp_path / "scheduler_config.json").stat().st_size)
-    truth, plain, wide = states(
-        pipe, arguments, (untuned, 24), (untuned, 2), (ds.TunedScheduler.from_pretrained(tmp_path), 2)
-    )
-    assert sizes[1] > 3 * sizes[0] and rms(wide - truth) < 0.6 * rms(plain - truth)
-
-
 def test_a_fit_that_does_not_help_is_dropped(monkeypatch):
     pipe, arguments, untuned = prepared("ddpm")
     solve = learner._least_squares

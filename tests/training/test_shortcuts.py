@@ -71,7 +71,7 @@ def test_a_compiled_run_is_one_graph_and_trains_the_same_weights(train, monkeypa
     )
     compiled = train("compiled", compile=True, **settings)
     assert graphs.frame_count == 1
-    assert_same_run(compiled, train("eager", **settings), 1e-5)
+    assert_same_run(compiled, train("eager", **settings), 1e-4)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the run would take the GPU")

@@ -1,9 +1,10 @@
 """The processes of one run."""
 
+import atexit
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -65,7 +66,17 @@ def build_accelerator(settings: TrainingSettings) -> Accelerator:
 @cache
 def _waiting_room() -> Any:
     """NCCL ends a run that has waited ten minutes. This group waits on the CPU, and still notices a dead process."""
+    atexit.register(_close_waiting_room)
     return distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def _close_waiting_room() -> None:
+    """Its threads must end before Python does: one that frees its last tensor any later aborts the process."""
+    if distributed.is_initialized():
+        # A user may have destroyed every group, and started afresh.
+        with suppress(ValueError):
+            distributed.destroy_process_group(_waiting_room())
+    _waiting_room.cache_clear()
 
 
 def _sendable(error: Exception) -> Exception:

@@ -55,19 +55,20 @@ def _iterated(matrices: Tensor, rounds: int) -> Tensor:
 
 def orthogonalised(stacks: list[Tensor], rounds: int = ROUNDS) -> list[Tensor]:
     """Stacks of matrices with all their singular values moved to about 1."""
-    wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
+    tall = [stack.shape[1] > stack.shape[2] for stack in stacks]
+    wide = [stack.mT if is_tall else stack for stack, is_tall in zip(stacks, tall)]
     results, by_rows = {}, defaultdict(list)
     for place, x in enumerate(wide):
         if x.is_cpu and (x.shape[2] > 2 * x.shape[1] or x.shape[1] <= FEW_ROWS):
             by_rows[x.shape[1]].append(place)
         else:
-            results[place] = _iterated(x, rounds)
+            results[place] = _iterated(x, rounds).mT if tall[place] else _iterated(x, rounds)
     for places in by_rows.values():
         grams = [wide[place] @ wide[place].mT for place in places]
         for place, factor in zip(places, _whitening(torch.cat(grams), rounds).split([*map(len, grams)])):
             # The factor is symmetric, so a tall matrix takes it on the right and keeps its layout.
-            results[place] = factor @ wide[place] if wide[place] is stacks[place] else (stacks[place] @ factor).mT
-    return [results[place] if wide[place] is stack else results[place].mT for place, stack in enumerate(stacks)]
+            results[place] = stacks[place] @ factor if tall[place] else factor @ stacks[place]
+    return [results[place] for place in range(len(stacks))]
 
 
 def evened(kernels: list[Tensor]) -> list[Tensor]:

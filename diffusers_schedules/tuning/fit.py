@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -88,9 +89,12 @@ def fit_sampler(
     reference, spectrum = data.reference, Spectrum.of(data.reference.results, side)
     refine = side > 0 and calls <= MAX_REFINED_CALLS and reference.results.shape[1] <= MAX_REFINED_CHANNELS
 
+    @cache
+    def spread(first: float) -> list[Tensor]:
+        return list(reference.spread(spectrum, [bounds.entries[0] + first, *bounds.entries[1:]], calls))
+
     def grids(first: float, last: float) -> list[Tensor]:
-        spread = reference.spread(spectrum, [bounds.entries[0] + first, *bounds.entries[1:]], calls)
-        return [_placed(levels, last, bounds.cleanest) for levels in spread]
+        return [_placed(levels, last, bounds.cleanest) for levels in spread(first)]
 
     chosen = [0.0, 0.0]
     if trial:

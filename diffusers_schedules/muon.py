@@ -4,10 +4,13 @@ torch's own Muon takes no convolutions, and works one matrix at a time in bfloat
 """
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from diffusers_schedules.graphs import Replay
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 MOMENTUM = 0.85
@@ -43,31 +46,39 @@ def _whitening(gram: Tensor, rounds: int) -> Tensor:
     return product * energy.rsqrt()
 
 
+def _whitenings(grams: list[Tensor], rounds: int) -> list[Tensor]:
+    """`_whitening` of each stack. Those of one size share the operations."""
+    factors, by_size = {}, defaultdict(list)
+    for place, gram in enumerate(grams):
+        by_size[gram.shape[1]].append(place)
+    for places in by_size.values():
+        alike = [grams[place] for place in places]
+        factors.update(zip(places, _whitening(torch.cat(alike), rounds).split([*map(len, alike)])))
+    return [factors[place] for place in range(len(grams))]
+
+
 def _iterated(matrices: Tensor, rounds: int) -> Tensor:
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.bfloat16() if x.is_cuda else x
     linear, cubic, quintic = NEWTON_SCHULZ
     for _ in range(rounds):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x.to(matrices.dtype)
+    return x
 
 
 def orthogonalised(stacks: list[Tensor], rounds: int = ROUNDS) -> list[Tensor]:
     """Stacks of matrices with all their singular values moved to about 1."""
     tall = [stack.shape[1] > stack.shape[2] for stack in stacks]
     wide = [stack.mT if is_tall else stack for stack, is_tall in zip(stacks, tall)]
-    results, by_rows = {}, defaultdict(list)
+    results, short = {}, []
     for place, x in enumerate(wide):
         if x.is_cpu and (x.shape[2] > 2 * x.shape[1] or x.shape[1] <= FEW_ROWS):
-            by_rows[x.shape[1]].append(place)
+            short.append(place)
         else:
             results[place] = _iterated(x, rounds).mT if tall[place] else _iterated(x, rounds)
-    for places in by_rows.values():
-        grams = [wide[place] @ wide[place].mT for place in places]
-        for place, factor in zip(places, _whitening(torch.cat(grams), rounds).split([*map(len, grams)])):
-            # The factor is symmetric, so a tall matrix takes it on the right and keeps its layout.
-            results[place] = stacks[place] @ factor if tall[place] else factor @ stacks[place]
+    for place, factor in zip(short, _whitenings([wide[place] @ wide[place].mT for place in short], rounds)):
+        # The factor is symmetric, so a tall matrix takes it on the right and keeps its layout.
+        results[place] = stacks[place] @ factor if tall[place] else factor @ stacks[place]
     return [results[place] for place in range(len(stacks))]
 
 
@@ -77,15 +88,17 @@ def evened(kernels: list[Tensor]) -> list[Tensor]:
     Neighbouring pixels are alike, and so are many channels. Plain Muon spends its few rows on what they have in common.
     """
     by_input = orthogonalised([kernel.flatten(1, 2) for kernel in kernels], INPUT_ROUNDS)
-    turned = [rows.reshape(kernel.shape).transpose(1, 2) for rows, kernel in zip(by_input, kernels)]
-    by_tap = orthogonalised([kernel.flatten(2) for kernel in turned], TAP_ROUNDS)
-    return [rows.reshape(kernel.shape).transpose(1, 2) for rows, kernel in zip(by_tap, turned)]
+    kernels = [rows.reshape(kernel.shape) for rows, kernel in zip(by_input, kernels)]
+    # A product for each output needs no transposed copy, and fills a GPU where one long product would not.
+    factors = _whitenings([(kernel @ kernel.mT).sum(1, dtype=torch.float32) for kernel in kernels], TAP_ROUNDS)
+    return [factor.to(kernel)[:, None] @ kernel for factor, kernel in zip(factors, kernels)]
 
 
 def _updates(gradients: list[list[Tensor]], even: bool) -> list[Tensor]:
     """A stack of updates for each list of gradients of one shape."""
     # Input channels go last, which is how a channels-last convolution is stored.
     stacks = [torch.stack([gradient.movedim(1, -1) for gradient in alike]) for alike in gradients]
+    stacks = [stack.bfloat16() if stack.is_cuda else stack for stack in stacks]
     kernels = [stack.reshape(*stack.shape[:2], -1, stack.shape[-1]) for stack in stacks]
     spatial = [place for place, kernel in enumerate(kernels) if even and kernel.shape[2] > 1]
     for place, kernel in zip(spatial, evened([kernels[place] for place in spatial])):
@@ -98,7 +111,12 @@ class MuonAdamW(torch.optim.AdamW):
     """AdamW, except that the gradients of groups marked "muon" are orthogonalised in batches of one shape.
 
     If such a group is also marked "even", its convolutions' gradients are first `evened`.
+    On a GPU, set `replayed` after the first step: Muon's part is then a graph, with its own copy of the gradients.
     """
+
+    def __init__(self, groups: list[dict[str, Any]], **defaults: Any) -> None:
+        super().__init__(groups, **defaults)
+        self.replayed, self._replays = False, dict[int, Replay[None]]()
 
     # The Muon groups need gradients that a loss scaler has already unscaled and checked.
     @property
@@ -109,18 +127,30 @@ class MuonAdamW(torch.optim.AdamW):
     def _step_supports_amp_scaling(self, _: bool) -> None:
         pass
 
-    def _muon_step(self, group: dict[str, Any]) -> None:
+    def _muon_step(self, place: int, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         if not weights:
             return
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-        gradients, momenta = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
+        move, gradients = partial(self._move, group, weights), [weight.grad for weight in weights]
+        if self.replayed and len(weights) == len(group["params"]):
+            rate = weights[0].new_full((), group["lr"])
+            if place not in self._replays:
+                self._replays[place] = Replay(move, rate, *gradients)
+            self._replays[place](rate, *gradients)
+        else:
+            move(group["lr"], *gradients)
+        for weight in weights:
+            weight.grad = None
+
+    def _move(self, group: dict[str, Any], weights: list[Any], rate: Any, *gradients: Any) -> None:
+        momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, MOMENTUM)
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        by_shape = defaultdict(list)
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        by_shape, gradient = defaultdict(list), dict(zip(weights, gradients))
         for weight in weights:
             by_shape[weight.shape].append(weight)
         sharded = hasattr(weights[0], "device_mesh")
@@ -128,17 +158,15 @@ class MuonAdamW(torch.optim.AdamW):
         lists = [[weight] for weight in weights] if sharded else list(by_shape.values())
         together = not sharded and sum(weight.numel() for weight in weights) <= FEW_WEIGHTS
         for part in [lists] if together else [[alike] for alike in lists]:
-            whole = [[w.grad.full_tensor() if sharded else w.grad for w in alike] for alike in part]
+            whole = [[gradient[w].full_tensor() if sharded else gradient[w] for w in alike] for alike in part]
             for alike, stack in zip(part, _updates(whole, group.get("even", False))):
-                updates, shape = (laid_out_like(alike[0], stack[0]),) if sharded else stack.unbind(), alike[0].shape
-                gain = SPECTRAL_GAIN * max(1, shape[0] / shape[1:].numel()) ** 0.5
-                torch._foreach_add_(alike, updates, alpha=-group["lr"] * gain)
-        for weight in weights:
-            weight.grad = None
+                gain = SPECTRAL_GAIN * max(1, stack.shape[1] / stack.shape[2:].numel()) ** 0.5
+                stack = stack.to(alike[0].dtype).mul_(-gain * rate)
+                torch._foreach_add_(alike, (laid_out_like(alike[0], stack[0]),) if sharded else stack.unbind())
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
+        for place, group in enumerate(self.param_groups):
             if group.get("muon"):
-                self._muon_step(group)
+                self._muon_step(place, group)
         super().step()

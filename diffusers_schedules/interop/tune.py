@@ -82,6 +82,9 @@ class _Tuner:
     def __init__(self, driver: Driver, first: Record, costs: Costs) -> None:
         self.driver, self.costs, self.spec = driver, costs, driver.scheduler.spec
         self.layout = Layout.of(tuple(first.samples[0].shape[1:]), first.request.caller.latent_size)
+        # Several processes must arrive at the same fit, and only a CPU adds in a fixed order.
+        device = driver.pipe._execution_device
+        self.device = device if device.type == "cuda" and process_count() == 1 else torch.device("cpu")
         # Two float32 tensors are kept at each level.
         self.tile_numbers = MAX_REFERENCE_BYTES // (8 * costs.steps * len(costs.fitting))
         with driver.without_caches():
@@ -91,9 +94,9 @@ class _Tuner:
         if self.scope.mean is not None:
             pictures = self.layout.pictures(first.samples[0])
             mean = Spectrum.of(pictures, self.scope.side).from_coarse(self.scope.mean).expand_as(pictures)
-            means = torch.cat([self._tiles(batch, [self.layout.samples(mean)])[0] for batch in costs.fitting])
+            means = self._joined([self._tiles(batch, [self.layout.samples(mean)]) for batch in costs.fitting])[0]
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
-        samples, denoised = torch.cat([k.samples for k in kept], dim=1), torch.cat([k.denoised for k in kept], dim=1)
+        samples, denoised = self._joined([k.samples for k in kept]), self._joined([k.denoised for k in kept])
         guidance = fmean(self.scope.guidance)
         self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means, guidance)
 
@@ -116,6 +119,9 @@ class _Tuner:
     def _tiles(self, batch: int, samples: list[Tensor]) -> Tensor:
         return torch.stack([tiles(self.layout, part, self.tile_numbers, batch) for part in samples])
 
+    def _joined(self, batches: list[Tensor]) -> Tensor:
+        return torch.cat(batches, dim=1).to(self.device)
+
     def _keep(self, batch: int, record: Record) -> _Kept:
         if not (result := record.samples[-1]).isfinite().all():
             raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
@@ -133,7 +139,7 @@ class _Tuner:
             return self._tiles(batch, record.denoised)
 
         def run(fit: Fit) -> Tensor:
-            return torch.cat(self.driver.runs(batches, len(fit.log_snr), self._following(fit), keep), dim=1)
+            return self._joined(self.driver.runs(batches, len(fit.log_snr), self._following(fit), keep))
 
         each = len(self.reference.results) // len(self.costs.fitting)
         return Trajectories(self.reference.part(slice(each * batches.start, each * batches.stop)), run)

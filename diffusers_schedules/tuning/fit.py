@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.tuning.errors import mean_square
-from diffusers_schedules.tuning.learner import Learner
+from diffusers_schedules.tuning.learner import BATCH_PIXELS, Learner
 from diffusers_schedules.tuning.reference import Reference
+from diffusers_schedules.tuning.refiner import NARROW
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS, Spectrum
 from diffusers_schedules.tuning.stored import PURE_NOISE
@@ -43,6 +44,19 @@ class Bounds(NamedTuple):
     cleanest: float
 
 
+class Effort(NamedTuple):
+    """The refiners' width, the rounds, the most updates in each, and the pixels in an update."""
+
+    width: int
+    rounds: int
+    updates: int
+    pixels: int = BATCH_PIXELS
+
+
+def effort_for(tiles: Tensor) -> Effort:
+    return Effort(NARROW, ROUNDS, min(MAX_UPDATES, max(USUAL_UPDATES, len(tiles) // 2)))
+
+
 def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:
     """Levels that start alike and end `delay` later, or the nearest that rise and end by `cleanest`."""
     log_snr = log_snr + torch.linspace(0, delay, len(log_snr))
@@ -50,20 +64,18 @@ def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:
     return (log_snr - room).cummax(0).values.clamp(max=max(cleanest - room[-1].item(), log_snr[0].item())) + room
 
 
-def _fitted(
-    data: Trajectories, spectrum: Spectrum, log_snr: Tensor, refine: bool, rounds: int, updates: int
-) -> tuple[Fit, Surrogate]:
+def _fitted(data: Trajectories, spectrum: Spectrum, log_snr: Tensor, effort: Effort) -> tuple[Fit, Surrogate]:
     surrogate = Surrogate.blind(data.reference, spectrum, log_snr)
     if log_snr[0] > data.reference.log_snr[0].clamp(min=PURE_NOISE) + SMALLEST_GAP:
         # The first call gets the raw noise but is told of less, so its answer is not on the reference.
         one_call = Fit(log_snr[:1], torch.zeros(1, FIXED_TERMS + 1, BANDS).float())
         surrogate = replace(surrogate, opening=data.run(one_call)[0])
-    fit = Learner(surrogate, log_snr, refine=False).fit()
-    for done in range(rounds):
+    fit = Learner(surrogate, width=0).fit()
+    for done in range(effort.rounds):
         surrogate = surrogate.after_run(fit, data.run(fit))
         if not done:
-            learner = Learner(surrogate, log_snr, refine)
-        learner.descend(surrogate, updates, pace=1 - 0.6 * done / rounds)
+            learner = Learner(surrogate, effort.width)
+        learner.descend(surrogate, effort.updates, 1 - 0.6 * done / effort.rounds, effort.pixels)
         fit = learner.fit()
     return fit, surrogate
 
@@ -99,16 +111,17 @@ def fit_sampler(
     chosen = [0.0, 0.0]
     if trial:
         delays = [(first, last) for first, last in DELAYS if bounds.may_move or not first]
-        quick = (_fitted(trial[0], spectrum, grids(*delay)[0], refine, 1, TRIAL_UPDATES)[0] for delay in delays)
-        errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in quick])
+        quick = Effort(refine * NARROW, 1, TRIAL_UPDATES)
+        tried = (_fitted(trial[0], spectrum, grids(*delay)[0], quick)[0] for delay in delays)
+        errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in tried]).cpu()
         chosen = ((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(delays)).tolist()
     log_snr, *tails = grids(*chosen)
-    updates = min(MAX_UPDATES, max(USUAL_UPDATES, len(reference.results) // 2))
-    fit, surrogate = _fitted(data, spectrum, log_snr, refine, ROUNDS, updates)
+    effort = effort_for(reference.results)
+    fit, surrogate = _fitted(data, spectrum, log_snr, effort._replace(width=refine * effort.width))
     fits = [fit]
     for levels in tails:
-        joining = surrogate.part_way(log_snr, levels)
-        learner = Learner(joining, levels, refine)
+        joining = surrogate.part_way(levels)
+        learner = Learner(joining, refine * NARROW)
         learner.descend(joining, TAIL_UPDATES, pace=1)
         fits.append(learner.fit())
-    return fits
+    return [fit.to(torch.device("cpu")) for fit in fits]

@@ -1,9 +1,14 @@
 """Fitting one sampler to a `Surrogate`: least squares step by step, then gradient descent on its errors."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from diffusers_schedules.graphs import GradientReplay
 from diffusers_schedules.muon import MuonAdamW
+from diffusers_schedules.schedules.base import to_device
 from diffusers_schedules.tuning.errors import mean_square, visible_error, whole_error
 from diffusers_schedules.tuning.refiner import VIEWS, Refiners, initial_layers
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
@@ -39,7 +44,7 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
     The terms are nearly parallel. The directions are not: a unit along any of them changes the step by as much as is
     still missing, so one learning rate suits them all.
     """
-    products, knots = spectrum.products(torch.cat([spectra, spectrum.forward(missing)[None]])), _knots()
+    products, knots = spectrum.products(torch.cat([spectra, spectrum.forward(missing)[None]])).cpu(), _knots()
     normal = torch.einsum("bst,bk,bl->sktl", products[:, :-1, :-1], knots, knots).flatten(2).flatten(0, 1)
     wanted, energy = (products[:, :-1, -1].T @ knots).flatten(), products[:, -1, -1].sum() + TINY
     # The ridge pulls towards the first-order step. A term that is still zero counts as large as what is missing.
@@ -50,19 +55,19 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
     explained = whitening.T @ wanted
     directions = knots @ whitening.view(len(spectra), 2 * KNOTS, -1)
     left = (energy - explained.square().sum()).clamp(min=0).sqrt()
-    return (directions @ explained).float(), (directions * left).float()
+    return (directions @ explained).to(missing), (directions * left).to(missing)
 
 
 class Learner:
-    """A sampler that starts as the least-squares one for `log_snr`."""
+    """A sampler that starts as the least-squares one. With a `width` of 0 it has no refiners."""
 
-    def __init__(self, surrogate: Surrogate, log_snr: Tensor, refine: bool) -> None:
-        calls, results = len(log_snr), surrogate.reference.results
-        self.generator, self.log_snr = torch.Generator().manual_seed(0), log_snr
-        self.gains, self.directions = torch.zeros(calls, FIXED_TERMS + calls, BANDS).float(), []
-        rows = torch.randperm(len(results), generator=self.generator)[: LEAST_SQUARES_NUMBERS // results[0].numel() + 1]
-        targets, scales = [*surrogate.reference.at(log_snr, rows)[0][1:], results[rows]], list[Tensor]()
-        run = surrogate.calls(Fit(log_snr, self.gains), rows, surrogate.answers(log_snr, rows))
+    def __init__(self, surrogate: Surrogate, width: int) -> None:
+        calls, results = len(surrogate.log_snr), surrogate.reference.results
+        self.generator, self.log_snr, self.width = torch.Generator().manual_seed(0), surrogate.log_snr, width
+        self.gains, self.directions = results.new_zeros(calls, FIXED_TERMS + calls, BANDS), []
+        rows = self._drawn(results, LEAST_SQUARES_NUMBERS // results[0].numel() + 1)
+        targets, scales = [*surrogate.path[1:, rows], results[rows]], list[Tensor]()
+        run = surrogate.calls(Fit(self.log_snr, self.gains), rows, surrogate.answers(rows))
         for target, gains, call in zip(targets, self.gains, run):
             spectra, missing = call.memory.spectra, target - call.stepped
             energy = mean_square(missing) + TINY
@@ -78,7 +83,11 @@ class Learner:
         self.moves = [directions.new_zeros(directions.shape[2]) for directions in self.directions]
         self.scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
         # For each step, the kernel and the bias of each layer in turn.
-        self.layers = [initial_layers(len(sizes) // VIEWS, self.generator) for _ in range(calls * refine)]
+        layers = (initial_layers(len(sizes) // VIEWS, width, self.generator) for _ in range(calls if width else 0))
+        self.layers = [[part.to(results.device) for part in parts] for parts in layers]
+
+    def _drawn(self, tiles: Tensor, count: int) -> Tensor:
+        return to_device(torch.randperm(len(tiles), generator=self.generator)[:count], tiles.device)
 
     def fit(self) -> Fit:
         moved = [directions @ move for directions, move in zip(self.directions, self.moves)]
@@ -86,9 +95,9 @@ class Learner:
         if not self.layers:
             return Fit(self.log_snr, gains)
         weights = torch.cat([part.flatten() for parts in self.layers for part in parts]).view(len(self.layers), -1)
-        return Fit(self.log_snr, gains, Refiners(weights, self.scales))
+        return Fit(self.log_snr, gains, Refiners(weights, self.scales, self.width))
 
-    def _optimizer(self) -> torch.optim.Optimizer:
+    def _optimizer(self) -> MuonAdamW:
         hidden = [kernel for parts in self.layers for kernel in parts[:-2:2]]
         others = [part for parts in self.layers for part in (*parts[1:-2:2], *parts[-2:])]
         groups = [
@@ -99,20 +108,28 @@ class Learner:
         return MuonAdamW(groups, betas=(0.9, 0.99), foreach=True)
 
     @torch.enable_grad()
-    def descend(self, surrogate: Surrogate, most_updates: int, pace: float) -> None:
+    def _backward(self, surrogate: Surrogate, pace: float, rows: Tensor, signs: Tensor) -> None:
+        _, *later, end = surrogate.calls(self.fit(), rows, surrogate.answers(rows, signs))
+        strayed = sum(whole_error(call.sample - target, TINY) for call, target in zip(later, surrogate.path[1:, rows]))
+        error = visible_error(end.sample - surrogate.reference.results[rows], self.floor)
+        (error + PATH_WEIGHT * pace * strayed).backward()
+
+    def descend(self, surrogate: Surrogate, most_updates: int, pace: float, pixels: int = BATCH_PIXELS) -> None:
         results, optimizer = surrogate.reference.results, self._optimizer()
-        batch = max(SMALLEST_BATCH, BATCH_PIXELS // results[0, 0].numel())
+        batch = max(SMALLEST_BATCH, pixels // results[0, 0].numel())
         updates = min(most_updates, EPOCHS * -(-len(results) // batch))
         rates = [group["lr"] for group in optimizer.param_groups]
         trained = [values.requires_grad_() for group in optimizer.param_groups for values in group["params"]]
+        backward: Callable[..., None] = partial(self._backward, surrogate, pace)
         for done in range(updates):
             for group, rate in zip(optimizer.param_groups, rates):
                 group["lr"] = rate * pace * min((done + 1) / 10, 1 - done / updates)
-            rows = torch.randperm(len(results), generator=self.generator)[:batch]
-            _, *later, end = surrogate.calls(self.fit(), rows, surrogate.answers(self.log_snr, rows, self.generator))
-            path = surrogate.reference.at(self.log_snr[1:], rows)[0]
-            strayed = sum(whole_error(call.sample - target, TINY) for call, target in zip(later, path))
+            rows = self._drawn(results, batch)
+            draws = torch.randn(len(self.gains), len(rows), 1, 1, 1, generator=self.generator, dtype=results.dtype)
+            signs = to_device(draws.sign(), results.device)
             optimizer.zero_grad()
-            (visible_error(end.sample - results[rows], self.floor) + PATH_WEIGHT * pace * strayed).backward()
+            if results.is_cuda and done == 1:
+                backward, optimizer.replayed = GradientReplay(backward, trained, rows, signs), True
+            backward(rows, signs)
             if torch.nn.utils.clip_grad_norm_(trained, MAX_GRADIENT).isfinite():
                 optimizer.step()

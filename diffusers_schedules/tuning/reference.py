@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from diffusers_schedules.schedules.base import as_float64, interpolate
+from diffusers_schedules.schedules.base import as_float64, interpolate, to_device
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
 from diffusers_schedules.tuning.errors import mean_square
@@ -18,7 +18,6 @@ from diffusers_schedules.tuning.layout import Layout
 from diffusers_schedules.tuning.refiner import CONTEXT
 from diffusers_schedules.tuning.spectrum import Spectrum
 
-Rows = Tensor | slice
 NODES = 4
 # Later steps mend part of an early error, and less of it under strong guidance. At these scales, its growth counts to
 # these powers.
@@ -82,14 +81,14 @@ class Reference:
         for (now, then), angle in zip(pairwise(self.denoised), self._angles.unfold(0, 2, 1).mean(1).tolist()):
             growth = (energy / (math.sin(angle) ** 2 * energy + math.cos(angle) ** 2)) ** (power / 2)
             moved.append(mean_square(growth * spectrum.forward(then - now)).sqrt().mean())
-        lengths = functional.pad(((torch.stack(moved) + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
+        lengths = functional.pad(((torch.stack(moved).cpu() + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
         for left, first in zip(range(calls, 0, -1), entries):
             start = interpolate(_angle(as_float64(first)), self._angles, lengths)
             # No later call mends the last step, so it is half as long.
             places = start.lerp(lengths[-1], torch.arange(1, left).double() / (left - 0.5))
             yield functional.pad(2 * interpolate(places, lengths, self._angles).tan().log(), (1, 0), value=first)
 
-    def at(self, log_snr: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def at(self, log_snr: Tensor) -> tuple[Tensor, Tensor]:
         """The samples and their x̂₀ at each of `log_snr`: cubics in the angle between signal and noise."""
         angle = _angle(log_snr)
         left = (torch.searchsorted(self._angles, angle) - NODES // 2).clamp(0, len(self._angles) - NODES)
@@ -100,5 +99,5 @@ class Reference:
             1, places, (ratios * (1 - same) + same).prod(2)
         )
         scaled = weights * torch.hypot(*self.prediction.input_scales(log_snr))[:, None] / self._gains
-        samples, denoised = self.samples[:, rows], self.denoised[:, rows]
-        return torch.tensordot(scaled.float(), samples, 1), torch.tensordot(weights.float(), denoised, 1)
+        scaled, weights = (to_device(values.float(), self.samples.device) for values in (scaled, weights))
+        return torch.tensordot(scaled, self.samples, 1), torch.tensordot(weights, self.denoised, 1)

@@ -1,18 +1,19 @@
 """A stand-in for the model near its reference trajectories, through which a fit can take gradient steps."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffusers_schedules.tuning.errors import mean_square
-from diffusers_schedules.tuning.reference import Reference, Rows
+from diffusers_schedules.tuning.reference import Reference
 from diffusers_schedules.tuning.sampler import Fit, Memory
 from diffusers_schedules.tuning.spectrum import BANDS, Spectrum
 
 TINY = 1e-12
+Rows = Tensor | slice
 # x̂₀ for the sample at a call.
 Answer = Callable[[int, Tensor], Tensor]
 
@@ -39,16 +40,15 @@ class Response(NamedTuple):
         unexplained = answer - spectrum.combine(slope, pair[:1])
         return Response(slope, (mean_square(unexplained) / energy).sqrt(), error, unexplained)
 
-    def __call__(self, spectrum: Spectrum, error: Tensor, rows: Rows, generator: torch.Generator | None) -> Tensor:
+    def __call__(self, spectrum: Spectrum, error: Tensor, rows: Rows, signs: Tensor | None) -> Tensor:
         answer = spectrum.combine(self.slope, spectrum.forward(error)[None])
         if self.error is not None and self.unexplained is not None:
             seen = self.error[rows]
             share = (error * seen).mean((1, 2, 3), keepdim=True) / (mean_square(seen) + TINY)
             answer, error = answer + share * self.unexplained[rows], error - share * seen
-        if generator is None:
+        if signs is None:
             return answer
         # Another tile's error has the right spectrum, and nothing to do with this one.
-        signs = torch.randn(len(error), 1, 1, 1, generator=generator, dtype=error.dtype).sign()
         return answer + signs * (self.doubt[rows] * error).roll(1, 0)
 
 
@@ -63,10 +63,16 @@ class Call(NamedTuple):
 
 @dataclass
 class Surrogate:
-    """Runs begin with `start`, whose x̂₀ is `opening`. `responses` has one for each later call."""
+    """For calls at `log_snr`, where the reference has the samples `path`, and their x̂₀ `denoised`.
+
+    Runs begin with `start`, whose x̂₀ is `opening`. `responses` has one for each later call.
+    """
 
     reference: Reference
     spectrum: Spectrum
+    log_snr: Tensor
+    path: Tensor
+    denoised: Tensor
     start: Tensor
     opening: Tensor
     responses: list[Response]
@@ -74,9 +80,9 @@ class Surrogate:
     @staticmethod
     def blind(reference: Reference, spectrum: Spectrum, log_snr: Tensor) -> "Surrogate":
         """Before any real run: the model is taken to answer as it did on the reference."""
-        deaf = Response(torch.zeros(1, BANDS).float(), 0 * mean_square(reference.results))
-        opening = reference.at(log_snr[:1], slice(None))[1][0]
-        return Surrogate(reference, spectrum, reference.samples[0], opening, [deaf] * (len(log_snr) - 1))
+        deaf = [Response(reference.results.new_zeros(1, BANDS), 0 * mean_square(reference.results))] * len(log_snr)
+        path, denoised = reference.at(log_snr)
+        return Surrogate(reference, spectrum, log_snr, path, denoised, reference.samples[0], denoised[0], deaf[1:])
 
     def replayed(self, fit: Fit, denoised: Tensor) -> list[Tensor]:
         """The sample at each call and the result, in a run of `fit` in which the model gave `denoised`."""
@@ -85,30 +91,27 @@ class Surrogate:
     def after_run(self, fit: Fit, denoised: Tensor) -> "Surrogate":
         """The one that agrees with a real run of `fit`, in which the model gave `denoised`."""
         samples = self.replayed(fit, denoised)
-        true_samples, true_denoised = self.reference.at(fit.log_snr, slice(None))
         responses = [
-            Response.measured(
-                self.spectrum, samples[index] - true_samples[index], denoised[index] - true_denoised[index]
-            )
+            Response.measured(self.spectrum, samples[index] - self.path[index], denoised[index] - self.denoised[index])
             for index in range(1, len(denoised))
         ]
-        return Surrogate(self.reference, self.spectrum, self.start, denoised[0], responses)
+        return replace(self, opening=denoised[0].clone(), responses=responses)
 
-    def part_way(self, own_log_snr: Tensor, log_snr: Tensor) -> "Surrogate":
-        """For runs that join the reference at `log_snr[0]`. Each call responds like the nearest of `own_log_snr`."""
-        nearest = (log_snr[1:, None] - own_log_snr[1:]).abs().argmin(1).tolist()
-        samples, denoised = self.reference.at(log_snr[:1], slice(None))
+    def part_way(self, log_snr: Tensor) -> "Surrogate":
+        """For runs that join the reference at `log_snr[0]`. Each call responds like the nearest of these."""
+        nearest = (log_snr[1:, None] - self.log_snr[1:]).abs().argmin(1).tolist()
+        path, denoised = self.reference.at(log_snr)
         responses = [Response(*self.responses[place][:2]) for place in nearest]
-        return Surrogate(self.reference, self.spectrum, samples[0], denoised[0], responses)
+        return Surrogate(self.reference, self.spectrum, log_snr, path, denoised, path[0], denoised[0], responses)
 
-    def answers(self, log_snr: Tensor, rows: Rows, generator: torch.Generator | None = None) -> Answer:
-        """With a `generator`, they include the doubt."""
-        samples, denoised = (values.unbind() for values in self.reference.at(log_snr, rows))
+    def answers(self, rows: Rows, signs: Tensor | None = None) -> Answer:
+        """With random `signs[call, row]`, they include the doubt."""
 
         def answer(index: int, sample: Tensor) -> Tensor:
             if not index:
                 return self.opening[rows]
-            return denoised[index] + self.responses[index - 1](self.spectrum, sample - samples[index], rows, generator)
+            error, sign = sample - self.path[index, rows], None if signs is None else signs[index]
+            return self.denoised[index, rows] + self.responses[index - 1](self.spectrum, error, rows, sign)
 
         return answer
 

@@ -64,7 +64,7 @@ def gaussian_reference(prediction, noise):
 @pytest.mark.parametrize("prediction", [Prediction(), Prediction("flow_prediction", "flow"), Prediction("edm", "ve")])
 def test_a_reference_is_right_between_its_levels(prediction):
     noise, levels = torch.randn(3, 2, 4, 4), torch.tensor([-7.3, -1.1, 0.4, 5.0, 10.0]).double()
-    between = gaussian_reference(prediction, noise).at(levels, slice(None))
+    between = gaussian_reference(prediction, noise).at(levels)
     assert_close(between, gaussian_path(prediction, levels, noise), atol=2e-3, rtol=0)
 
 
@@ -89,7 +89,7 @@ def test_a_response_finds_each_bands_slope_and_repeats_what_it_saw():
     answer = spectrum.combine(slope, spectrum.forward(error)[None]) + 0.1 * torch.randn_like(error)
     response = Response.measured(spectrum, error, answer)
     assert_close(response.slope, slope, atol=0.05, rtol=0)
-    assert_close(response(spectrum, error, slice(None), torch.Generator()), answer, atol=1e-4, rtol=0)
+    assert_close(response(spectrum, error, slice(None), torch.ones(64, 1, 1, 1)), answer, atol=1e-4, rtol=0)
 
 
 def test_the_fit_simulates_the_sampler_that_the_scheduler_runs():

@@ -180,7 +180,7 @@ def test_a_fit_on_the_gpu_is_as_good_as_one_on_the_cpu():
     reports = []
     for device in ("cpu", "cuda"):
         torch.manual_seed(0)
-        pipe, arguments = tiny.PIPELINES["ddpm"]()
+        pipe, _ = tiny.ddpm()
         reports.append(ds.tune(pipe.to(device), 3, budget=6000, batch_size=8, progress=False).report[3])
     assert reports[1]["after"] == pytest.approx(reports[0]["after"], rel=0.15)
     assert reports[1]["after"] < 0.9 * reports[1]["before"]

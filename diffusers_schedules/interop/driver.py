@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import TypeVar
 
 import numpy as np
@@ -27,6 +27,8 @@ from diffusers_schedules.solvers.plan import Plan
 FEWEST_SPLIT = 8
 
 Planner = Callable[[Request], Planned]
+# The sample that a run has at its second call, in place of what its first step gave.
+Restart = Callable[[Plan], Tensor]
 Kept = TypeVar("Kept")
 
 
@@ -47,10 +49,12 @@ class Record:
 class _Recorder(LogSNRScheduler):
     """Follows the plan that `planner` makes, and keeps a `record` of the run."""
 
-    def __init__(self, like: LogSNRScheduler, planner: Planner, on_call: Callable[[], object]) -> None:
+    def __init__(
+        self, like: LogSNRScheduler, planner: Planner, restart: Restart | None, on_call: Callable[[], object]
+    ) -> None:
         super().__init__()
         self._adopt(like.spec)
-        self.planner, self.on_call = planner, on_call
+        self.planner, self.restart, self.on_call = planner, restart, on_call
 
     def plan(self, request: Request) -> Planned:
         if request.timesteps or request.caller.strength < 1:
@@ -70,6 +74,9 @@ class _Recorder(LogSNRScheduler):
         record.denoised.append(stepping.denoised(record.plan, len(record.samples), model_output, sample).float().cpu())
         record.samples.append(sample.float().cpu().clone())
         self.on_call()
+        if self.restart and len(record.samples) == 1:
+            output[0].copy_(self.restart(record.plan))
+            self._restart(self._running(), 1)
         if len(record.samples) == record.plan.calls:
             record.samples.append(output[0].float().cpu())
             raise _Finished
@@ -114,8 +121,8 @@ class Driver:
         first = batch % math.ceil(len(pool) / self.batch_size) * self.batch_size
         return tuple(pool[(first + place) % len(pool)] for place in range(self.batch_size))
 
-    def run(self, batch: int, steps: int, planner: Planner) -> Record:
-        recorder = _Recorder(self.scheduler, planner, lambda: self.on_calls(self.batch_size))
+    def run(self, batch: int, steps: int, planner: Planner, restart: Restart | None = None) -> Record:
+        recorder = _Recorder(self.scheduler, planner, restart, lambda: self.on_calls(self.batch_size))
         attributes: dict[str, object] = {"scheduler": recorder, "_progress_bar_config": {"disable": True}}
         chosen, entropy = self._chosen(batch), np.random.SeedSequence([self.seed, abs(batch), batch < 0])
         generator = torch.Generator().manual_seed(int(entropy.generate_state(1)[0]))
@@ -131,13 +138,21 @@ class Driver:
         return recorder.record
 
     def runs(
-        self, batches: Sequence[int], steps: int, planner: Planner, keep: Callable[[int, Record], Kept]
+        self,
+        batches: Sequence[int],
+        steps: int,
+        planner: Planner,
+        keep: Callable[[int, Record], Kept],
+        restart: Callable[[int, Plan], Tensor] | None = None,
     ) -> list[Kept]:
         """What `keep` takes from each batch. Under `accelerate launch`, each process runs a share and gets them all."""
         rank, processes = 0, process_count()
         if processes > 1:
             rank = PartialState().process_index
-        kept = [(batch, keep(batch, self.run(batch, steps, planner))) for batch in batches[rank::processes]]
+        own = batches[rank::processes]
+        kept = [
+            (batch, keep(batch, self.run(batch, steps, planner, restart and partial(restart, batch)))) for batch in own
+        ]
         by_batch = dict(gather_object(kept) if processes > 1 else kept)
         return [by_batch[batch] for batch in batches]
 

@@ -98,6 +98,10 @@ def entry_levels(spec: SchedulerSpec, request: Request) -> Tensor | None:
     return levels
 
 
+def levels_from(spec: SchedulerSpec, request: Request, noisy: float, count: int) -> Tensor:
+    return _spread(grid_of(spec, request.mu), count, spec.span(request.mu)._replace(noisy=noisy))
+
+
 def choose_stops(spec: SchedulerSpec, request: Request) -> Stops:
     flow, grid, clock, span = spec.process == "flow", spec.chosen_grid, spec.noise.clock, spec.span(request.mu)
     dictated = request.consistency or (request.dictates_steps and (flow or spec.noise.prediction.unscaled))
@@ -113,8 +117,5 @@ def choose_stops(spec: SchedulerSpec, request: Request) -> Stops:
     if (head := entry_levels(spec, request)) is None:
         levels = _spread(grid_of(spec, request.mu), request.count, span)
     else:
-        tail = _spread(
-            grid_of(spec, request.mu), request.count - request.first_step, span._replace(noisy=head[-1].item())
-        )
-        levels = torch.cat([head[:-1], tail])
+        levels = torch.cat([head[:-1], levels_from(spec, request, head[-1].item(), request.count - request.first_step)])
     return on_clock(clock, to_clean_end(levels), whole)

@@ -1,8 +1,8 @@
 """`tune`: references, a fit for each step count, and a check on held-out noise."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,66 +14,36 @@ from tqdm.auto import tqdm
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.interop.callers import Caller
 from diffusers_schedules.interop.conditions import Conditions, default_batch_size
+from diffusers_schedules.interop.defaults import solver_of
 from diffusers_schedules.interop.driver import Driver, Planner, Record, process_count
-from diffusers_schedules.interop.planning import Planned, plan_run
+from diffusers_schedules.interop.planning import Planned, plan_over, plan_run
 from diffusers_schedules.interop.request import Request
+from diffusers_schedules.interop.source import needs_whole_timesteps
+from diffusers_schedules.interop.stops import levels_from, on_clock, to_clean_end
 from diffusers_schedules.interop.tuned import TunedScheduler, fitted_plan, sigmas_of
+from diffusers_schedules.solvers.plan import Plan
 from diffusers_schedules.tuning import stored
+from diffusers_schedules.tuning.costs import Costs
 from diffusers_schedules.tuning.errors import rmse
-from diffusers_schedules.tuning.fit import DELAYS, ROUNDS, Bounds, Trajectories, fit_sampler
+from diffusers_schedules.tuning.fit import Bounds, Entries, Trajectories, fit_sampler
 from diffusers_schedules.tuning.layout import Layout
 from diffusers_schedules.tuning.reference import Reference, tile_size, tiles
 from diffusers_schedules.tuning.sampler import Fit, Scope
 from diffusers_schedules.tuning.spectrum import Spectrum
 
-# The default budget: enough calls for a dozen trajectories, and as many more as a small sample needs to teach as much.
-FEWEST_CALLS, NUMBERS_SEEN, MAX_DEFAULT_BUDGET = 500, 64_000_000, 32_000
-FEWEST_REFERENCE_STEPS, MOST_REFERENCE_STEPS = 24, 64
-HELD_OUT_SHARE = 1 / 8
-# Levels are tried out on this share of the trajectories, up to the most. Fewer than the fewest could not rank them.
-TRIAL_SHARE, FEWEST_IN_TRIAL, MOST_IN_TRIAL = 1 / 3, 24, 384
 MAX_REFERENCE_BYTES = 2**30
-MAX_ENTERED_STEPS = 16
 # At a lower log-SNR than this, a first call sees next to nothing in its noise.
 NEARLY_BLIND = -6.0
 
 
-class Costs(NamedTuple):
-    """The steps of a reference, the batches to fit to and to check on, and the most calls that all this takes.
-
-    The first `trial` batches also try out levels.
-    """
-
-    steps: int
-    fitting: range
-    held_out: range
-    trial: int
-    calls: int
-
-    @staticmethod
-    def within(budget: int | None, counts: list[int], batch_size: int, sample_size: int) -> "Costs":
-        if budget is None:
-            budget = min(FEWEST_CALLS + NUMBERS_SEEN // sample_size, MAX_DEFAULT_BUDGET)
-        steps = min(max(FEWEST_REFERENCE_STEPS, 3 * counts[-1]), MOST_REFERENCE_STEPS)
-        in_all = budget // batch_size - 1
-        each, in_trial = steps + ROUNDS * counts[-1] + 1, len(DELAYS) * (counts[-1] + 1)
-        trial = min(int(in_all / (each / TRIAL_SHARE + in_trial)), max(2, MOST_IN_TRIAL // batch_size))
-        trial *= trial >= 2 and trial * batch_size >= FEWEST_IN_TRIAL
-        batches = max(2, (in_all - trial * in_trial) // each)
-        checked = math.ceil(batches * HELD_OUT_SHARE)
-        calls = 1 + batches * steps + sum(counts) * (ROUNDS * (batches - checked) + 2 * checked + len(DELAYS) * trial)
-        # A fit whose first call has moved asks for that one first.
-        calls += len(counts) * (batches - checked + len(DELAYS) * trial)
-        return Costs(steps, range(batches - checked), range(-checked, 0), trial, calls * batch_size)
-
-
 class _Kept(NamedTuple):
-    """What is kept of a batch's reference run."""
+    """What is kept of a batch's reference run. Only a batch that starts img2img runs keeps its whole `result`."""
 
     samples: Tensor
     denoised: Tensor
     average: Tensor
     guidance: float
+    result: Tensor | None
 
 
 class _Tuner:
@@ -97,7 +67,7 @@ class _Tuner:
             means = self._joined([self._tiles(batch, [self.layout.samples(mean)]) for batch in costs.fitting])[0]
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
         samples, denoised = self._joined([k.samples for k in kept]), self._joined([k.denoised for k in kept])
-        guidance = fmean(self.scope.guidance)
+        guidance, self.originals = fmean(self.scope.guidance), [k.result for k in kept if k.result is not None]
         self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means, guidance)
 
     def _scope(self, caller: Caller, kept: list[_Kept]) -> Scope:
@@ -126,7 +96,8 @@ class _Tuner:
         if not (result := record.samples[-1]).isfinite().all():
             raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
         samples, denoised = self._tiles(batch, record.samples), self._tiles(batch, [*record.denoised, result])
-        return _Kept(samples, denoised, self.layout.pictures(result).mean(0), record.request.caller.guidance)
+        whole = result if batch < max(self.costs.entered.values(), default=0) else None
+        return _Kept(samples, denoised, self.layout.pictures(result).mean(0), record.request.caller.guidance, whole)
 
     def _results(self, count: int, planner: Planner) -> Tensor:
         return torch.cat(self.driver.runs(self.costs.held_out, count, planner, lambda _, record: record.samples[-1]))
@@ -150,12 +121,37 @@ class _Tuner:
         if "height" not in self.driver.conditions.takes and first < blind - 1 and noise_scale == 1:
             # The first call gets the raw noise but is told of less, and then shows far more of the image.
             first = max(first, blind - max(0, count - 5) ** 0.5 / 2)
-        prompted = self.driver.conditions.name in ("prompt", "prompt_embeds")
-        steps = range(1, count) if prompted and count <= MAX_ENTERED_STEPS else ()
-        entries = [plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps]
         # A flow's pipeline does not scale its noise to a later start.
         may_move = first >= blind - 2 and noise_scale == 1 and plan.prediction.process == "vp"
-        return Bounds([first, *entries], may_move, self.spec.span(request.mu).clean)
+        return Bounds(first, may_move, self.spec.span(request.mu).clean)
+
+    def _noised(self, batch: int, plan: Plan) -> Tensor:
+        """The start of an img2img run. Every other picture came from its neighbour's prompt."""
+        pictures, level = self.originals[batch].clone(), plan.levels[1]
+        pictures[::2] = pictures.roll(1, 0)[::2]
+        generator = torch.Generator().manual_seed(batch * stored.MAX_STEPS * 4 + plan.calls)
+        return level.a * pictures + level.b * torch.randn(pictures.shape, generator=generator, dtype=pictures.dtype)
+
+    def _entries(self, request: Request) -> Entries:
+        """A noised picture is unlike a guided run at the same level, so img2img needs references of its own."""
+        spec, batches = replace(self.spec, grid="auto"), range(self.costs.entered.get(request.count, 0))
+
+        def solve(level: float, steps: int) -> Reference:
+            levels = torch.cat([self.reference.log_snr[:1], levels_from(spec, request, level, steps)])
+            stops = on_clock(spec.noise.clock, to_clean_end(levels), needs_whole_timesteps(spec, request))
+            teacher = partial(plan_over, spec, stops=stops, solver=solver_of(spec, request.mu))
+            with self.driver.without_caches():
+                kept = self.driver.runs(batches, len(levels), teacher, self._keep, self._noised)
+            samples, denoised = (
+                self._joined([k.samples[1:] for k in kept]),
+                self._joined([k.denoised[1:] for k in kept]),
+            )
+            return replace(self.reference, log_snr=stops.log_snr[1:], samples=samples, denoised=denoised)
+
+        steps = range(1, request.count) if batches else ()
+        return Entries(
+            [plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps], solve
+        )
 
     def sampler(self, count: int) -> tuple[stored.Sampler, dict[str, float]]:
         """The sampler for a step count, and the held-out errors without and with it."""
@@ -170,7 +166,7 @@ class _Tuner:
         taught = 2 * len(tried) // 3
         trial = (self._part(tried[:taught]), self._part(tried[taught:])) if tried else None
         data = self._part(self.costs.fitting)
-        fits = fit_sampler(data, trial, self.scope.side, count, self._bounds(request))
+        fits = fit_sampler(data, trial, self._entries(request), self.scope.side, count, self._bounds(request))
         after = rmse(self._results(count, self._following(fits[0])), self.truth)
         return stored.Sampler(sigmas_of(request), fits), {"before": before, "after": min(before, after)}
 
@@ -223,7 +219,9 @@ def tune(
     # Only a run shows the sample's size.
     with driver.without_caches():
         first = driver.run(0, 1, untuned.plan)
-    costs = Costs.within(budget, counts, batch_size, first.samples[0].numel() // batch_size)
+    # The references for img2img have other step numbers than the real runs, so nothing may switch at one.
+    prompted = driver.conditions.name in ("prompt", "prompt_embeds") and not first.request.caller.on_source_levels
+    costs = Costs.within(budget, counts, batch_size, first.samples[0].numel() // batch_size, prompted)
     if progress:
         tqdm.write(
             f"Tuning will take up to {costs.calls:,} model calls, as many as {costs.calls // 25:,} images of 25 steps, "

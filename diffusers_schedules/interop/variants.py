@@ -46,8 +46,9 @@ class VEGeometricScheduler(LogSNRScheduler):
 class LearnedScheduler(LogSNRScheduler):
     """A schedule that `DiffusionLoss` trains (Kingma 2021), inside the range of a fixed clock.
 
-    It starts equal to `schedule`. Its interior lowers the variance of the loss, and under the variational bound its
-    ends move too. The config always holds the current values. The arguments are those of `LogSNRScheduler`.
+    It starts equal to `schedule`. Its interior lowers the variance of the gradient. Under the variational bound it
+    lowers that of the loss, and its ends move too. The config always holds the current values. The arguments are those
+    of `LogSNRScheduler`.
     """
 
     own_defaults: ClassVar[Config] = {"learned": None}

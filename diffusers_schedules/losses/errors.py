@@ -36,7 +36,9 @@ def output_errors(
     """`mean_squared_errors` of the plain output, which is what a weight on the error in x₀ is converted for."""
     if prediction.baseline is None or output.shape != target.shape:
         return mean_squared_errors(output, target, mask)
-    error = prediction.plain_error(output.to(torch.promote_types(output.dtype, torch.float32)) - target, log_snr)
+    error = output.to(torch.promote_types(output.dtype, torch.float32)) - target
+    # The spectrum has the same mean square, so only a mask needs the pixels.
+    error = prediction.plain_error(error, log_snr, in_pixels=mask is not None)
     return mean_squared_errors(error, torch.zeros_like(error), mask)
 
 

@@ -138,11 +138,12 @@ class Prediction:
         missed = spectra.basis.forward(plain) - spectra.expected(sample, *scales)
         return spectra.basis.inverse(missed / spectra.deviation(*scales))
 
-    def plain_error(self, error: Tensor, log_snr: object) -> Tensor:
-        """The error in the plain output, for this error in the network's."""
+    def plain_error(self, error: Tensor, log_snr: object, in_pixels: bool = True) -> Tensor:
+        """The error in the plain output, for this error in the network's. Unless `in_pixels`, its spectrum."""
         assert self.baseline
         spectra, scales = self.baseline.spectra(error), self._batch_scales(log_snr, error)
-        return spectra.basis.inverse(spectra.deviation(*scales) * spectra.basis.forward(error))
+        spectrum = spectra.deviation(*scales) * spectra.basis.forward(error)
+        return spectra.basis.inverse(spectrum) if in_pixels else spectrum
 
     def target(self, x0: Tensor, noise: Tensor, log_snr: object) -> Tensor:
         """What the network should output."""

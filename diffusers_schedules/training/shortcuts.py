@@ -10,7 +10,7 @@ from diffusers import UNet2DModel
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, conv_transpose2d
+from torch.nn.functional import avg_pool2d, conv2d, conv_transpose2d, silu
 
 # With fewer pixels in a batch for each channel, folding the kernel costs more than it saves.
 PIXELS_PER_CHANNEL = 4
@@ -30,14 +30,42 @@ class _FoldedUpsample(Upsample2D):
         return conv_transpose2d(hidden_states, kernel.transpose(0, 1), conv.bias, stride=2, padding=1)
 
 
-def _folds(layer: nn.Module) -> bool:
-    conv = getattr(layer, "conv", None)
-    # A LoRA replaces the convolution with a class of its own.
-    if type(layer) is not Upsample2D or type(conv) is not nn.Conv2d:
+class _LeanResnet(ResnetBlock2D):
+    """With fewer passes over the pixels: the biases are added once, and the shortcut is a plain product."""
+
+    def forward(self, input_tensor: Tensor, temb: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        offset = self.time_emb_proj(silu(temb)) + self.conv1.bias
+        hidden = conv2d(silu(self.norm1(input_tensor)), self.conv1.weight, padding=1).add_(offset[:, :, None, None])
+        hidden, shortcut = self.dropout(silu(self.norm2(hidden))), self.conv_shortcut
+        if shortcut is None:
+            return conv2d(hidden, self.conv2.weight, self.conv2.bias, padding=1) + input_tensor
+        hidden = conv2d(hidden, self.conv2.weight, self.conv2.bias + shortcut.bias, padding=1)
+        if not (input_tensor.is_cpu and input_tensor.is_contiguous()):
+            return hidden.add_(conv2d(input_tensor, shortcut.weight))
+        weights = shortcut.weight.flatten(1).expand(len(hidden), -1, -1)
+        return hidden.add_((weights @ input_tensor.flatten(2)).view(hidden.shape))
+
+
+def _is_usual(layer: Any, kind: type, side: int = 0) -> bool:
+    """Whether it may be worked out without being called. A LoRA replaces a layer with a class of its own."""
+    if type(layer) is not kind or layer._forward_pre_hooks or layer._forward_hooks or "forward" in vars(layer):
         return False
-    hooked = conv._forward_pre_hooks or conv._forward_hooks
-    usual = (conv.kernel_size, conv.padding, conv.padding_mode) == ((3, 3), (1, 1), "zeros")
-    return usual and bool(layer.interpolate) and layer.norm is None and not hooked
+    usual = (side, side), (side // 2, side // 2), "zeros"
+    return not side or ((layer.kernel_size, layer.padding, layer.padding_mode) == usual and layer.bias is not None)
+
+
+def _is_lean(block: Any) -> bool:
+    convs = [(block.conv1, 3), (block.conv2, 3), *([(block.conv_shortcut, 1)] if block.conv_shortcut else [])]
+    timed = block.time_emb_proj is not None and block.time_embedding_norm == "default" and not block.skip_time_act
+    plain = not (block.up or block.down) and block.output_scale_factor == 1 and _is_usual(block.nonlinearity, nn.SiLU)
+    return timed and plain and all(_is_usual(conv, nn.Conv2d, side) for conv, side in convs)
+
+
+def _cheaper_class(layer: Any) -> type | None:
+    if type(layer) is ResnetBlock2D:
+        return _LeanResnet if _is_lean(layer) else None
+    folds = type(layer) is Upsample2D and layer.interpolate and layer.norm is None
+    return _FoldedUpsample if folds and _is_usual(getattr(layer, "conv", None), nn.Conv2d, 3) else None
 
 
 def suits_channels_first(model: nn.Module, device: torch.device) -> bool:
@@ -49,21 +77,15 @@ class Shortcuts:
     """They change a training model's layers only while they are `taken`, so its owner gets it back as it was."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.blocks = [layer for layer in model.modules() if type(layer) is ResnetBlock2D]
-        self.upsamplers = list(filter(_folds, model.modules()))
+        self.swaps = [(layer, type(layer), cheaper) for layer in model.modules() if (cheaper := _cheaper_class(layer))]
 
     @contextmanager
     def taken(self) -> Iterator[None]:
         """Keep it open for the backward pass, in which gradient checkpointing calls the layers again."""
-        self._set(False, _FoldedUpsample)
         try:
+            for layer, _, cheaper in self.swaps:
+                layer.__class__ = cheaper
             yield
         finally:
-            self._set(True, Upsample2D)
-
-    def _set(self, training: bool, upsampler: type[Upsample2D]) -> None:
-        for block in self.blocks:
-            # This flag only copies the input to channels-first, which the convolution then undoes. Dropout has its own.
-            block.training = training
-        for layer in self.upsamplers:
-            layer.__class__ = upsampler
+            for layer, own, _ in self.swaps:
+                layer.__class__ = own

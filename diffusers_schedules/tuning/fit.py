@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -25,6 +24,8 @@ USUAL_UPDATES, MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 1000, 80, 40
 MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
 # In log-SNR: the least gap between calls, and how much later each trial puts the first call and the last.
 SMALLEST_GAP, DELAYS = 0.05, ((0.0, 0.0), (0.0, 1.0), (0.7, 0.0), (0.7, 1.0))
+# The last call of img2img, which has no trials, is this much later.
+ENTERED_DELAY = 0.8
 # Trials whose errors differ by less than about this share cannot be told apart.
 TRIAL_NOISE = 0.03
 
@@ -37,11 +38,18 @@ class Trajectories(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """The level at which a run enters each step, whether the very first `may_move`, and the cleanest level."""
+    """The `first` level, whether that `may_move`, and the cleanest level."""
 
-    entries: list[float]
+    first: float
     may_move: bool
     cleanest: float
+
+
+class Entries(NamedTuple):
+    """The level at which img2img enters each later step, and `solve(level, steps)`, which gives references."""
+
+    levels: list[float]
+    solve: Callable[[float, int], Reference]
 
 
 class Effort(NamedTuple):
@@ -88,10 +96,20 @@ def _log_error(data: Trajectories, spectrum: Spectrum, fit: Fit) -> Tensor:
     return (mean_square(result - data.reference.results) + TINY).log().mean().nan_to_num(nan=1e3) / 2
 
 
+def entered_steps(calls: int) -> int:
+    """The steps of a reference for an img2img run of `calls`."""
+    return 2 * calls + 1
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def fit_sampler(
-    data: Trajectories, trial: tuple[Trajectories, Trajectories] | None, side: int, calls: int, bounds: Bounds
+    data: Trajectories,
+    trial: tuple[Trajectories, Trajectories] | None,
+    entries: Entries,
+    side: int,
+    calls: int,
+    bounds: Bounds,
 ) -> list[Fit]:
     """A fit for a whole run of `calls`, then those for runs that enter at later steps.
 
@@ -101,26 +119,25 @@ def fit_sampler(
     reference, spectrum = data.reference, Spectrum.of(data.reference.results, side)
     refine = side > 0 and calls <= MAX_REFINED_CALLS and reference.results.shape[1] <= MAX_REFINED_CHANNELS
 
-    @cache
-    def spread(first: float) -> list[Tensor]:
-        return list(reference.spread(spectrum, [bounds.entries[0] + first, *bounds.entries[1:]], calls))
+    spread = reference.spreader(spectrum)
 
-    def grids(first: float, last: float) -> list[Tensor]:
-        return [_placed(levels, last, bounds.cleanest) for levels in spread(first)]
+    def grid(first: float, last: float) -> Tensor:
+        return _placed(spread(bounds.first + first, calls), last, bounds.cleanest)
 
     chosen = [0.0, 0.0]
     if trial:
         delays = [(first, last) for first, last in DELAYS if bounds.may_move or not first]
         quick = Effort(refine * NARROW, 1, TRIAL_UPDATES)
-        tried = (_fitted(trial[0], spectrum, grids(*delay)[0], quick)[0] for delay in delays)
+        tried = (_fitted(trial[0], spectrum, grid(*delay), quick)[0] for delay in delays)
         errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in tried]).cpu()
         chosen = ((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(delays)).tolist()
-    log_snr, *tails = grids(*chosen)
     effort = effort_for(reference.results)
-    fit, surrogate = _fitted(data, spectrum, log_snr, effort._replace(width=refine * effort.width))
+    fit, surrogate = _fitted(data, spectrum, grid(*chosen), effort._replace(width=refine * effort.width))
     fits = [fit]
-    for levels in tails:
-        joining = surrogate.part_way(levels)
+    for left, level in zip(range(calls - 1, 0, -1), entries.levels):
+        entered = entries.solve(level, entered_steps(left))
+        levels = _placed(entered.spreader(spectrum)(level, left), ENTERED_DELAY, bounds.cleanest)
+        joining = surrogate.part_way(entered, levels)
         learner = Learner(joining, refine * NARROW)
         learner.descend(joining, TAIL_UPDATES, pace=1)
         fits.append(learner.fit())

@@ -1,7 +1,7 @@
 """Finely solved trajectories, which a fitted sampler learns to follow, cut into tiles so that size costs nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -70,8 +70,8 @@ class Reference:
         mean = None if self.mean is None else self.mean[rows]
         return replace(self, samples=self.samples[:, rows], denoised=self.denoised[:, rows], mean=mean)
 
-    def spread(self, spectrum: Spectrum, entries: list[float], calls: int) -> Iterator[Tensor]:
-        """For a run from each step, entered at its level in `entries`: levels whose first-order steps do equal harm.
+    def spreader(self, spectrum: Spectrum) -> Callable[[float, int], Tensor]:
+        """From a first level and a number of calls, the levels whose first-order steps do equal harm.
 
         A step errs by its length times x̂₀'s movement. On the way to the result, an error grows most where the data
         has most energy, as it would if each frequency were Gaussian.
@@ -82,11 +82,14 @@ class Reference:
             growth = (energy / (math.sin(angle) ** 2 * energy + math.cos(angle) ** 2)) ** (power / 2)
             moved.append(mean_square(growth * spectrum.forward(then - now)).sqrt().mean())
         lengths = functional.pad(((torch.stack(moved).cpu() + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
-        for left, first in zip(range(calls, 0, -1), entries):
+
+        def spread(first: float, calls: int) -> Tensor:
             start = interpolate(_angle(as_float64(first)), self._angles, lengths)
             # No later call mends the last step, so it is half as long.
-            places = start.lerp(lengths[-1], torch.arange(1, left).double() / (left - 0.5))
-            yield functional.pad(2 * interpolate(places, lengths, self._angles).tan().log(), (1, 0), value=first)
+            places = start.lerp(lengths[-1], torch.arange(1, calls).double() / (calls - 0.5))
+            return functional.pad(2 * interpolate(places, lengths, self._angles).tan().log(), (1, 0), value=first)
+
+        return spread
 
     def at(self, log_snr: Tensor) -> tuple[Tensor, Tensor]:
         """The samples and their x̂₀ at each of `log_snr`: cubics in the angle between signal and noise."""

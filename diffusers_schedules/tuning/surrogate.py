@@ -97,12 +97,12 @@ class Surrogate:
         ]
         return replace(self, opening=denoised[0].clone(), responses=responses)
 
-    def part_way(self, log_snr: Tensor) -> "Surrogate":
-        """For runs that join the reference at `log_snr[0]`. Each call responds like the nearest of these."""
+    def part_way(self, reference: Reference, log_snr: Tensor) -> "Surrogate":
+        """For other runs, which start at `log_snr[0]`. Each call responds like the nearest of these."""
         nearest = (log_snr[1:, None] - self.log_snr[1:]).abs().argmin(1).tolist()
-        path, denoised = self.reference.at(log_snr)
-        responses = [Response(*self.responses[place][:2]) for place in nearest]
-        return Surrogate(self.reference, self.spectrum, log_snr, path, denoised, path[0], denoised[0], responses)
+        rows = torch.arange(len(reference.results), device=self.start.device) % len(self.start)
+        responses = [Response(self.responses[place].slope, self.responses[place].doubt[rows]) for place in nearest]
+        return replace(Surrogate.blind(reference, self.spectrum, log_snr), responses=responses)
 
     def answers(self, rows: Rows, signs: Tensor | None = None) -> Answer:
         """With random `signs[call, row]`, they include the doubt."""

@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 from diffusers import UNet2DModel
+from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from runs import assert_same_run
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -80,3 +81,29 @@ def test_compiling_in_half_precision_on_a_cpu_is_refused(train, monkeypatch):
     monkeypatch.setattr("accelerate.Accelerator.mixed_precision", "bf16")
     with pytest.raises(ValueError, match="needs float32"):
         train(compile=True)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({}, None),
+        ({"time_embedding_norm": "scale_shift"}, None),
+        ({"non_linearity": "mish"}, None),
+        ({"output_scale_factor": 2.0}, None),
+        ({"skip_time_act": True}, None),
+        ({"conv_shortcut_bias": False}, None),
+        ({"down": True}, None),
+        ({}, lambda block: setattr(block.conv2, "padding_mode", "circular")),
+        ({}, lambda block: block.conv_shortcut.register_forward_hook(lambda _, __, output: -output)),
+    ],
+)
+def test_any_residual_block_keeps_its_values(options, change, layout):
+    block = ResnetBlock2D(in_channels=4, out_channels=8, temb_channels=6, groups=2, **options)
+    inputs = torch.randn(2, 4, 8, 8).contiguous(memory_format=layout), torch.randn(2, 6)
+    if change:
+        change(block)
+    expected = block(*inputs)
+    with Shortcuts(block).taken():
+        assert (type(block) is ResnetBlock2D) == bool(options or change)
+        assert_close(block(*inputs), expected)

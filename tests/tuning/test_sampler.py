@@ -75,7 +75,9 @@ def test_levels_are_even_on_a_steady_path_and_noisier_where_early_errors_grow():
 
     def spread(deviation, guidance=1.0):
         reference = Reference(Prediction(), log_snr, torch.full_like(denoised, deviation), denoised, None, guidance)
-        return [(levels / 2).exp().atan() for levels in reference.spread(spectrum, [stored.PURE_NOISE, 0.0], 4)]
+        return [
+            (levels / 2).exp().atan() for levels in map(reference.spreader(spectrum), [stored.PURE_NOISE, 0.0], [4, 3])
+        ]
 
     # At unit variance an error keeps its size. The second run enters half way, with three calls left.
     (whole, joined), (grown, _), (guided, _) = spread(1.0), spread(10.0), spread(10.0, 7.5)

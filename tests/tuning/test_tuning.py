@@ -16,8 +16,8 @@ from runs import python
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
-from diffusers_schedules.interop.tune import Costs
 from diffusers_schedules.tuning import fit, learner
+from diffusers_schedules.tuning.costs import Costs
 
 
 def attributes(pipe):
@@ -43,7 +43,8 @@ def test_tuning_helps_on_new_noise_and_leaves_the_pipeline_alone(name, tmp_path)
 def tuned_for():
     torch.manual_seed(0)
     pipes = {name: prepared(name) for name in ("stable_diffusion", "flux")}
-    configs = {name: ds.tune(pipe, 5, **SMALL, **arguments).config for name, (pipe, arguments, _) in pipes.items()}
+    enough = SMALL | {"budget": 320}
+    configs = {name: ds.tune(pipe, 5, **enough, **arguments).config for name, (pipe, arguments, _) in pipes.items()}
     return lambda name: ds.TunedScheduler.from_config(configs[name])
 
 
@@ -94,6 +95,19 @@ def test_where_a_fit_cannot_apply_the_untuned_solver_runs_and_the_user_is_told_o
         first, second, plain = states(pipe, arguments | changed, (tuned, steps), (tuned, steps), (untuned, steps))
     assert sum("tuned sampler" in str(warning.message) for warning in told) == 1
     assert_close((first, second), (plain, plain))
+
+
+def test_img2img_is_fitted_to_runs_from_noised_pictures(monkeypatch):
+    (pipe, arguments, untuned), references = prepared("stable_diffusion"), []
+    part_way = fit.Surrogate.part_way
+    monkeypatch.setattr(fit.Surrogate, "part_way", lambda *parts: references.append(parts[1]) or part_way(*parts))
+    ds.tune(pipe, 3, **SMALL, **arguments)
+    (pictures,) = states(pipe, arguments, (untuned, 24))
+    assert len(references) == 2
+    for reference in references:
+        start, (a, b) = reference.samples[0], untuned.prediction.input_scales(reference.log_snr[0])
+        assert rms(start) == pytest.approx(torch.hypot(a * rms(pictures), b).item(), rel=0.1)
+        assert rms(reference.results - DATA.flow(start.double() / a, (b / a).item(), 1e-3)) < 0.04
 
 
 def test_a_list_of_guidance_scales_gives_one_fit_for_their_range():
@@ -196,7 +210,7 @@ def test_tuning_says_its_cost_first_and_keeps_to_it(capsys):
 
 @pytest.mark.parametrize("steps", [1, 4, 8, 12, 20, 32])
 def test_the_default_budget_follows_the_size(steps):
-    flux, small = (Costs.within(None, [steps], 2, size).calls for size in (4096 * 64, 4 * 32 * 32))
+    flux, small = (Costs.within(None, [steps], 2, size, True).calls for size in (4096 * 64, 4 * 32 * 32))
     assert 2 * flux <= 1500 < small
 
 
@@ -243,7 +257,7 @@ def test_a_cache_is_on_for_the_fit_and_off_for_its_references():
     pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(0.2))
     pipe.transformer.register_forward_hook(lambda model, *_: seen.add((pipe.num_timesteps, model.is_cache_enabled)))
     ds.tune(pipe, 3, **SMALL, **arguments)
-    assert seen == {(1, False), (24, False), (3, True)} and pipe.transformer.is_cache_enabled
+    assert seen == {(1, False), (24, False), (6, False), (4, False), (3, True)} and pipe.transformer.is_cache_enabled
 
 
 def wan():

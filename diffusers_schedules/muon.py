@@ -48,7 +48,7 @@ def _whitening(gram: Tensor, rounds: int) -> Tensor:
 
 def _whitenings(grams: list[Tensor], rounds: int) -> list[Tensor]:
     """`_whitening` of each stack. Those of one size share the operations."""
-    factors, by_size = {}, defaultdict(list)
+    factors, by_size = dict[int, Tensor](), defaultdict(list)
     for place, gram in enumerate(grams):
         by_size[gram.shape[1]].append(place)
     for places in by_size.values():

@@ -1,10 +1,11 @@
 """A network's two passes as CUDA graphs, which need no compiler and are recorded in the time of one step."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from diffusers_schedules.graphs import GradientReplay, Replay
-from diffusers_schedules.solvers.denoiser import Model
 
 
 def has_room(device: torch.device) -> bool:
@@ -16,7 +17,7 @@ def has_room(device: torch.device) -> bool:
 class ReplayedCall:
     """`call` on batches of one shape, once between updates. A backward pass sets the gradients of `weights`."""
 
-    def __init__(self, call: Model, weights: list[Tensor]) -> None:
+    def __init__(self, call: Callable[..., Tensor], weights: list[Tensor]) -> None:
         self.call, self.weights = call, weights
         self.passes: tuple[Replay[Tensor], GradientReplay] | None = None
 

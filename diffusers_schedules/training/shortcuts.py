@@ -46,7 +46,7 @@ class _LeanResnet(ResnetBlock2D):
         return hidden.add_((weights @ input_tensor.flatten(2)).view(hidden.shape))
 
 
-def _is_usual(layer: Any, kind: type, side: int = 0) -> bool:
+def _is_usual(layer: Any, kind: Any, side: int = 0) -> bool:
     """Whether it may be worked out without being called. A LoRA replaces a layer with a class of its own."""
     if type(layer) is not kind or layer._forward_pre_hooks or layer._forward_hooks or "forward" in vars(layer):
         return False

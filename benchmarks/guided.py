@@ -3,7 +3,7 @@
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
 python benchmarks/guided.py generous [NAME ...]   # the same, with four times the budget
-python benchmarks/guided.py picture [NAME ...]    # after `untuned` and `tuned`
+python benchmarks/guided.py picture [NAME ...]    # after `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
 python benchmarks/guided.py cached flux-fashion   # tuning beside a cache hook
@@ -14,13 +14,12 @@ import argparse
 import inspect
 import json
 import math
-import time
 from statistics import geometric_mean
 
 import diffusers
 import guided_models
 import torch
-from common import CACHE, PICTURES, RESULTS, print_table, write_result
+from common import CACHE, PICTURES, RESULTS, clock, print_table, write_result
 from photographs import QuickFeatures
 
 import diffusers_schedules as ds
@@ -29,7 +28,7 @@ from diffusers_schedules.evaluation.evaluate import to_images
 from diffusers_schedules.tuning.errors import rmse
 
 GUIDANCES = {"sd": (1.0, 3.5, 7.5), "flux": (1.0, 4.0, 7.5)}
-CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (8,), (12, 16)
+CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (8,), (10, 12, 16)
 # Neither tuning nor the choice of constants uses these seeds.
 SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 30_000, "progress": False}
 QUICKER = {"num_images": 30, "reference_steps": 48}
@@ -49,40 +48,40 @@ def rows_of(comparison, features, **labels):
 def untuned(model, features):
     rows = []
     for guidance in GUIDANCES[model.name.split("-")[0]]:
-        usual = guidance == model.family.guidance
         arguments = model.arguments(guided_models.CLASSES, guidance)
-        comparison = ds.compare(model.pipe, CALLS + RIVAL_CALLS * usual, **SETTINGS, **arguments)
+        comparison = ds.compare(model.pipe, CALLS, **SETTINGS, **arguments)
         rows += rows_of(comparison, features, guidance=guidance)
-        if usual:
-            torch.save([comparison.best(calls, "stock") for calls in (5, 10, 12)], CACHE / f"stock-{model.name}.pt")
     write_result(RESULTS / f"untuned-{model.name}.json", {"rows": rows})
 
 
 def timed_tuning(model, calls, guidance=None, budget=None):
     """Tuning's defaults, but for the batch size, which only sets the speed."""
-    start = time.process_time()
+    start = clock()
     scheduler = ds.tune(model.pipe, calls, budget=budget, batch_size=32, **model.arguments(TUNING_PROMPTS, guidance))
-    return scheduler, time.process_time() - start
+    return scheduler, clock() - start
 
 
-def tuned(model, features, stage="tuned", budget=None):
+def tuned(model, features, stage="tuned", budget=None, rival_calls=RIVAL_CALLS):
+    """Each processor trains slightly different models, so the stock schedulers run here too."""
     scheduler, seconds = timed_tuning(model, TUNED_CALLS, budget=budget)
     scheduler.save_pretrained(CACHE / f"{stage}-{model.name}")
     arguments = model.arguments(guided_models.CLASSES)
     comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
+    if rival_calls:
+        comparison.results.extend(ds.compare(model.pipe, rival_calls, **SETTINGS, **arguments).results)
     write_result(RESULTS / f"{stage}-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
     torch.save(comparison, CACHE / f"{stage}-{model.name}.pt")
 
 
 def generous(model, features):
-    tuned(model, features, "generous", GENEROUS_BUDGET)
+    tuned(model, features, "generous", GENEROUS_BUDGET, ())
 
 
 def picture(model, _):
-    """The images that `untuned` and `tuned` kept."""
-    stock, ours = (torch.load(CACHE / f"{kind}-{model.name}.pt", weights_only=False) for kind in ("stock", "tuned"))
-    shown = [*stock, ours.best(8, "default"), *(ours.best(calls, "tuned") for calls in TUNED_CALLS)]
-    Comparison(ours.converged, [*filter(None, shown)]).picture().save(PICTURES / f"guided-{model.name}.jpg")
+    """The images that `tuned` kept."""
+    kept = torch.load(CACHE / f"tuned-{model.name}.pt", weights_only=False)
+    shown = [kept.best(10, "stock"), kept.best(12, "stock"), kept.best(8, "default"), kept.best(8, "tuned")]
+    Comparison(kept.converged, [*filter(None, shown)]).picture().save(PICTURES / f"guided-{model.name}.jpg")
 
 
 def errors_at_8(pipe, scheduler, use, **arguments):
@@ -170,8 +169,8 @@ def report():
             pairs = [[best(rows, calls, kind, guidance=guidance) for kind in ("stock", "default")] for calls in CALLS]
             table.append([name, f"{guidance:g}", *(cell(errors) for pair in pairs for errors in pair)])
             ratios += [[ours / stock for stock, ours in zip(*pair)] for pair in pairs]
-        if rows and (fitted := read("tuned", name)):
-            stock = (best(rows, calls, "stock", guidance=usual) for calls in (10, *RIVAL_CALLS))
+        if fitted := read("tuned", name):
+            stock = (best(fitted, calls, "stock") for calls in RIVAL_CALLS)
             ours = (*(best(fitted, calls, "tuned") for calls in TUNED_CALLS), best(read("generous", name), 8, "tuned"))
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
     print_table(["model", "guidance", *(f"{who}, {calls}" for calls in CALLS for who in ("stock", "default"))], table)
@@ -180,7 +179,7 @@ def report():
             f"{measure}, default over best stock: geometric mean {geometric_mean(values):.2f}, most {max(values):.2f}"
         )
     columns = [*(f"tuned, {calls}" for calls in TUNED_CALLS), "generous, 8"]
-    columns += [f"stock, {calls}" for calls in (10, *RIVAL_CALLS)]
+    columns += [f"stock, {calls}" for calls in RIVAL_CALLS]
     print_table(["model", "guidance", *columns], tuned_table)
     for stage in ("elsewhere", "ranged", "cached"):
         if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:

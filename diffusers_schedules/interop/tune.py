@@ -34,6 +34,8 @@ from diffusers_schedules.tuning.spectrum import Spectrum
 MAX_REFERENCE_BYTES = 2**30
 # At a lower log-SNR than this, a first call sees next to nothing in its noise.
 NEARLY_BLIND = -6.0
+# A run that enters within this much log-SNR of the clean end leaves no room for a finer one.
+NEARLY_CLEAN = 1.0
 
 
 class _Kept(NamedTuple):
@@ -142,16 +144,13 @@ class _Tuner:
             teacher = partial(plan_over, spec, stops=stops, solver=solver_of(spec, request.mu))
             with self.driver.without_caches():
                 kept = self.driver.runs(batches, len(levels), teacher, self._keep, self._noised)
-            samples, denoised = (
-                self._joined([k.samples[1:] for k in kept]),
-                self._joined([k.denoised[1:] for k in kept]),
-            )
+            samples = self._joined([batch.samples[1:] for batch in kept])
+            denoised = self._joined([batch.denoised[1:] for batch in kept])
             return replace(self.reference, log_snr=stops.log_snr[1:], samples=samples, denoised=denoised)
 
         steps = range(1, request.count) if batches else ()
-        return Entries(
-            [plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps], solve
-        )
+        entries = (plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps)
+        return Entries([level for level in entries if level < spec.span(request.mu).clean - NEARLY_CLEAN], solve)
 
     def sampler(self, count: int) -> tuple[stored.Sampler, dict[str, float]]:
         """The sampler for a step count, and the held-out errors without and with it."""

@@ -110,6 +110,13 @@ def test_img2img_is_fitted_to_runs_from_noised_pictures(monkeypatch):
         assert rms(reference.results - DATA.flow(start.double() / a, (b / a).item(), 1e-3)) < 0.04
 
 
+@pytest.mark.parametrize("options", [{"use_karras_sigmas": True}, {"timestep_spacing": "leading"}])
+def test_a_source_whose_last_step_is_at_the_clean_end_can_be_tuned(options):
+    pipe, arguments, _ = prepared("stable_diffusion")
+    pipe.scheduler = diffusers.EulerDiscreteScheduler(**tiny.SD_BETAS, **options)
+    assert len(ds.tune(pipe, 3, **SMALL, **arguments).config.tuned["samplers"]["3"]["fits"]) == 2
+
+
 def test_a_list_of_guidance_scales_gives_one_fit_for_their_range():
     (pipe, arguments, untuned), seen = prepared("stable_diffusion"), set()
     pipe.unet.register_forward_hook(lambda *_: seen.add(pipe.guidance_scale))

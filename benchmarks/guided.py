@@ -2,7 +2,7 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py generous [NAME ...]   # the same, with four times the budget
+python benchmarks/guided.py generous [NAME ...]   # eight times the budget, beside that fit, on more noises
 python benchmarks/guided.py picture [NAME ...]    # after `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
@@ -32,7 +32,9 @@ CALLS, TUNED_CALLS, RIVAL_CALLS = (5, 10, 20), (8,), (10, 12, 16)
 # Neither tuning nor the choice of constants uses these seeds.
 SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 30_000, "progress": False}
 QUICKER = {"num_images": 30, "reference_steps": 48}
-TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 128_000
+# On the SD-style models, one noise that ends in another picture can decide a mean over 60.
+CLOSER = {"num_images": 240}
+TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 256_000
 
 
 def rows_of(comparison, features, **labels):
@@ -61,20 +63,27 @@ def timed_tuning(model, calls, guidance=None, budget=None):
     return scheduler, clock() - start
 
 
-def tuned(model, features, stage="tuned", budget=None, rival_calls=RIVAL_CALLS):
+def tuned(model, features):
     """Each processor trains slightly different models, so the stock schedulers run here too."""
-    scheduler, seconds = timed_tuning(model, TUNED_CALLS, budget=budget)
-    scheduler.save_pretrained(CACHE / f"{stage}-{model.name}")
+    scheduler, seconds = timed_tuning(model, TUNED_CALLS)
+    scheduler.save_pretrained(CACHE / f"tuned-{model.name}")
     arguments = model.arguments(guided_models.CLASSES)
     comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
-    if rival_calls:
-        comparison.results.extend(ds.compare(model.pipe, rival_calls, **SETTINGS, **arguments).results)
-    write_result(RESULTS / f"{stage}-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
-    torch.save(comparison, CACHE / f"{stage}-{model.name}.pt")
+    comparison.results.extend(ds.compare(model.pipe, RIVAL_CALLS, **SETTINGS, **arguments).results)
+    write_result(RESULTS / f"tuned-{model.name}.json", {"seconds": seconds, "rows": [*rows_of(comparison, features)]})
+    torch.save(comparison, CACHE / f"tuned-{model.name}.pt")
 
 
 def generous(model, features):
-    tuned(model, features, "generous", GENEROUS_BUDGET, ())
+    """After `tuned`."""
+    scheduler, seconds = timed_tuning(model, 8, budget=GENEROUS_BUDGET)
+    scheduler.save_pretrained(CACHE / f"generous-{model.name}")
+    settings, rows = SETTINGS | CLOSER | model.arguments(guided_models.CLASSES), []
+    for stage in ("generous", "tuned"):
+        scheduler = ds.TunedScheduler.from_pretrained(CACHE / f"{stage}-{model.name}")
+        rows += rows_of(ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings), features, fit=stage)
+    rows += rows_of(ds.compare(model.pipe, 12, **settings), features)
+    write_result(RESULTS / f"generous-{model.name}.json", {"seconds": seconds, "rows": rows})
 
 
 def picture(model, _):
@@ -162,7 +171,7 @@ def read(stage, name):
 
 
 def report():
-    table, ratios, tuned_table = [], [], []
+    table, ratios, tuned_table, closer = [], [], [], []
     for name in guided_models.NAMES:
         rows, usual = read("untuned", name), guided_models.FAMILIES[name.split("-")[0]].guidance
         for guidance in dict.fromkeys(row["guidance"] for row in rows):
@@ -171,16 +180,20 @@ def report():
             ratios += [[ours / stock for stock, ours in zip(*pair)] for pair in pairs]
         if fitted := read("tuned", name):
             stock = (best(fitted, calls, "stock") for calls in RIVAL_CALLS)
-            ours = (*(best(fitted, calls, "tuned") for calls in TUNED_CALLS), best(read("generous", name), 8, "tuned"))
+            ours = (best(fitted, calls, kind) for kind in ("default", "tuned") for calls in TUNED_CALLS)
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
+        if fitted := read("generous", name):
+            ours = (best(fitted, 8, "tuned", fit=stage) for stage in ("tuned", "generous"))
+            closer.append([name, *map(cell, ours), cell(best(fitted, 12, "stock"))])
     print_table(["model", "guidance", *(f"{who}, {calls}" for calls in CALLS for who in ("stock", "default"))], table)
     for measure, values in zip(("RMSE", "DINOv2"), zip(*ratios)):
         print(
             f"{measure}, default over best stock: geometric mean {geometric_mean(values):.2f}, most {max(values):.2f}"
         )
-    columns = [*(f"tuned, {calls}" for calls in TUNED_CALLS), "generous, 8"]
+    columns = [f"{kind}, {calls}" for kind in ("default", "tuned") for calls in TUNED_CALLS]
     columns += [f"stock, {calls}" for calls in RIVAL_CALLS]
     print_table(["model", "guidance", *columns], tuned_table)
+    print_table(["model", "tuned, 8", "generous, 8", "stock, 12"], closer)
     for stage in ("elsewhere", "ranged", "cached"):
         if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:
             print_table(list(rows[0]), [row.values() for row in rows])

@@ -10,7 +10,7 @@ from torch import Tensor
 from diffusers_schedules.tuning.errors import mean_square
 from diffusers_schedules.tuning.learner import BATCH_PIXELS, Learner
 from diffusers_schedules.tuning.reference import Reference
-from diffusers_schedules.tuning.refiner import NARROW
+from diffusers_schedules.tuning.refiner import NARROW, WIDE
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS, Spectrum
 from diffusers_schedules.tuning.stored import PURE_NOISE
@@ -19,7 +19,9 @@ from diffusers_schedules.tuning.surrogate import TINY, Surrogate
 # Real runs of the sampler. Each corrects the surrogate where the last descent has taken the sampler.
 ROUNDS = 2
 # A round is longer only if it has more than two tiles for each of the usual updates.
-USUAL_UPDATES, MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 1000, 80, 40
+USUAL_UPDATES, MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 2000, 80, 40
+# With so many tiles, wide refiners and larger batches pay. With fewer they only memorise more.
+PLENTY = 2000
 # Refiners grow with the steps and channels, and so does the config.
 MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
 # In log-SNR: the least gap between calls, and how much later each trial puts the first call and the last.
@@ -62,7 +64,10 @@ class Effort(NamedTuple):
 
 
 def effort_for(tiles: Tensor) -> Effort:
-    return Effort(NARROW, ROUNDS, min(MAX_UPDATES, max(USUAL_UPDATES, len(tiles) // 2)))
+    updates = min(MAX_UPDATES, max(USUAL_UPDATES, len(tiles) // 2))
+    if len(tiles) >= PLENTY:
+        return Effort(WIDE, ROUNDS, updates, 3 * BATCH_PIXELS // 2)
+    return Effort(NARROW, ROUNDS, updates)
 
 
 def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:

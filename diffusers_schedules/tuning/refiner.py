@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from diffusers_schedules.schedules.base import to_device
 
-NARROW, WIDEST = 16, 256
+NARROW, WIDE, WIDEST = 16, 32, 256
 DILATIONS = (1, 2, 4)
 # Each layer also sees the mean over about this many pixels a side, so tiles of that size can train it.
 CONTEXT = 32

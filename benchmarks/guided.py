@@ -2,7 +2,8 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py generous [NAME ...]   # eight times the budget, beside that fit, on more noises
+python benchmarks/guided.py generous [NAME ...]   # the same, with eight times the budget; then `closer`
+python benchmarks/guided.py closer [NAME ...]     # the fits so far and the stock schedulers at 12, on more noises
 python benchmarks/guided.py picture [NAME ...]    # after `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
@@ -75,15 +76,19 @@ def tuned(model, features):
 
 
 def generous(model, features):
-    """After `tuned`."""
     scheduler, seconds = timed_tuning(model, 8, budget=GENEROUS_BUDGET)
     scheduler.save_pretrained(CACHE / f"generous-{model.name}")
+    closer(model, features, seconds=seconds)
+
+
+def closer(model, features, **notes):
     settings, rows = SETTINGS | CLOSER | model.arguments(guided_models.CLASSES), []
     for stage in ("generous", "tuned"):
-        scheduler = ds.TunedScheduler.from_pretrained(CACHE / f"{stage}-{model.name}")
-        rows += rows_of(ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings), features, fit=stage)
+        if (folder := CACHE / f"{stage}-{model.name}").exists():
+            scheduler = ds.TunedScheduler.from_pretrained(folder)
+            rows += rows_of(ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings), features, fit=stage)
     rows += rows_of(ds.compare(model.pipe, 12, **settings), features)
-    write_result(RESULTS / f"generous-{model.name}.json", {"seconds": seconds, "rows": rows})
+    write_result(RESULTS / f"closer-{model.name}.json", notes | {"rows": rows})
 
 
 def picture(model, _):
@@ -171,7 +176,7 @@ def read(stage, name):
 
 
 def report():
-    table, ratios, tuned_table, closer = [], [], [], []
+    table, ratios, tuned_table, closer_table = [], [], [], []
     for name in guided_models.NAMES:
         rows, usual = read("untuned", name), guided_models.FAMILIES[name.split("-")[0]].guidance
         for guidance in dict.fromkeys(row["guidance"] for row in rows):
@@ -182,9 +187,9 @@ def report():
             stock = (best(fitted, calls, "stock") for calls in RIVAL_CALLS)
             ours = (best(fitted, calls, kind) for kind in ("default", "tuned") for calls in TUNED_CALLS)
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
-        if fitted := read("generous", name):
+        if fitted := read("closer", name):
             ours = (best(fitted, 8, "tuned", fit=stage) for stage in ("tuned", "generous"))
-            closer.append([name, *map(cell, ours), cell(best(fitted, 12, "stock"))])
+            closer_table.append([name, *map(cell, ours), cell(best(fitted, 12, "stock"))])
     print_table(["model", "guidance", *(f"{who}, {calls}" for calls in CALLS for who in ("stock", "default"))], table)
     for measure, values in zip(("RMSE", "DINOv2"), zip(*ratios)):
         print(
@@ -193,13 +198,13 @@ def report():
     columns = [f"{kind}, {calls}" for kind in ("default", "tuned") for calls in TUNED_CALLS]
     columns += [f"stock, {calls}" for calls in RIVAL_CALLS]
     print_table(["model", "guidance", *columns], tuned_table)
-    print_table(["model", "tuned, 8", "generous, 8", "stock, 12"], closer)
+    print_table(["model", "tuned, 8", "generous, 8", "stock, 12"], closer_table)
     for stage in ("elsewhere", "ranged", "cached"):
         if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:
             print_table(list(rows[0]), [row.values() for row in rows])
 
 
-STAGES = {stage.__name__: stage for stage in (untuned, tuned, generous, picture, elsewhere, ranged, cached)}
+STAGES = {stage.__name__: stage for stage in (untuned, tuned, generous, closer, picture, elsewhere, ranged, cached)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -12,7 +12,7 @@ HELD_OUT_SHARE = 1 / 8
 # Levels are tried out on this share of the trajectories, up to the most. Fewer than the fewest could not rank them.
 TRIAL_SHARE, FEWEST_IN_TRIAL, MOST_IN_TRIAL = 1 / 3, 24, 384
 # The references for img2img get the usual share of the budget, or one batch for each step if that is within the most.
-USUAL_ENTERED_SHARE, MOST_ENTERED_SHARE, MOST_ENTERED, MAX_ENTERED_STEPS = 1 / 8, 0.4, 256, 16
+USUAL_ENTERED_SHARE, MOST_ENTERED_SHARE, MOST_ENTERED, MAX_ENTERED_STEPS = 1 / 8, 0.3, 256, 16
 
 
 def _entering_calls(count: int) -> int:

@@ -43,7 +43,7 @@ def test_tuning_helps_on_new_noise_and_leaves_the_pipeline_alone(name, tmp_path)
 def tuned_for():
     torch.manual_seed(0)
     pipes = {name: prepared(name) for name in ("stable_diffusion", "flux")}
-    enough = SMALL | {"budget": 320}
+    enough = SMALL | {"budget": 400}
     configs = {name: ds.tune(pipe, 5, **enough, **arguments).config for name, (pipe, arguments, _) in pipes.items()}
     return lambda name: ds.TunedScheduler.from_config(configs[name])
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+import clip_art
 import datasets
 import diffusers
 import emoji_font
@@ -44,6 +45,7 @@ class Task(NamedTuple):
     batch_size: int
     widths: tuple
     samples: int
+    calls: int = SAMPLING_STEPS
 
 
 SMALL = (16, 32, 64)
@@ -51,6 +53,7 @@ TASKS = {
     "fashion": Task(28, 1, 64, SMALL, 1000),
     **dict.fromkeys(("colour", "dark", "bright"), Task(32, 3, 16, SMALL, 500)),
     "emoji": Task(128, 3, 4, (*SMALL, 64, 64), 100),
+    **dict.fromkeys(("drawings", "photographs"), Task(512, 3, 2, (8, 8, *SMALL, 64, 64), 48, 12)),
 }
 # Settings of our trainer. "stock-LR" runs in the stock loop instead.
 RECIPES = {
@@ -76,6 +79,7 @@ RUNS = [
     *(("colour", name, 400, (0, 1)) for name in ("ve", "learned")),
     *((task, "defaults", 400, (0,)) for task in ("dark", "bright")),
     *(("emoji", name, 250, (0,)) for name in ("plain-cosine", "defaults")),
+    *((task, name, 400, (0,)) for task in ("drawings", "photographs") for name in ("plain-cosine", "defaults")),
 ]
 
 
@@ -87,6 +91,10 @@ def images_of(task, split):
     if task == "emoji":
         every = emoji_font.glyphs()
         return every[::4] if split == "test" else np.delete(every, slice(None, None, 4), 0)
+    if task == "drawings":
+        return clip_art.drawings(TASKS[task].side, slice(200) if split == "test" else slice(200, 1200))
+    if task == "photographs":
+        return wallpapers.crops(200 if split == "test" else 1000, TASKS[task].side, int(split == "test"))
     count, seed = (2000, 1) if split == "test" else (16000, 0)
     return wallpapers.crops(count, TASKS[task].side, seed, None if task == "colour" else task)
 
@@ -158,9 +166,8 @@ def judge_of(task):
 
 
 def samples(task, unet, scheduler):
-    side, channels, batch_size, _, count = TASKS[task]
+    side, channels, batch_size, _, count, calls = TASKS[task]
     noise = torch.randn(count, channels, side, side, generator=torch.Generator().manual_seed(2027)).to(DEVICE)
-    calls = SAMPLING_STEPS
     if scheduler.prediction.prediction_type == "epsilon":
         options, calls = FOR_GREY if channels == 1 else FOR_COLOUR
         scheduler = ds.LogSNRScheduler.from_config(scheduler.config, **options)

@@ -15,23 +15,25 @@ from diffusers_schedules.evaluation.distances import colour_errors, frechet_dist
 # Where Debian's lomiri-wallpapers-16.04 puts its photographs, which are by these people.
 FOLDER = Path(os.environ.get("WALLPAPERS", "/usr/share/backgrounds"))
 AUTHORS = ("Aitzol", "Sander", "Bolly", "freespace", "Jakkub", "Peter", "Clements", "Abhishek")
-PHOTOGRAPHS, LONGEST_SIDE = 15, 768
+PHOTOGRAPHS = 15
+# The longest side of a photograph and the least side of a crop, for small crops and for large ones.
+SMALL, LARGE = (768, 128), (2048, 512)
 IMAGENET_MEAN, IMAGENET_STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
 
 @cache
-def photographs():
+def photographs(longest_side):
     paths = sorted(path for author in AUTHORS for path in FOLDER.glob(f"*_by_{author}*.jpg"))
     if len(paths) != PHOTOGRAPHS:
         raise SystemExit("Install Debian's lomiri-wallpapers-16.04, or set WALLPAPERS to its folder.")
     images = [Image.open(path) for path in paths]
     for image in images:
-        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        image.thumbnail((longest_side, longest_side))
     return images
 
 
 def crops(count, side, seed, tone=None):
-    """Squares of 128 to 256 pixels, reduced to `side`, as uint8 (N, side, side, 3).
+    """Squares of once to twice the least side, reduced to `side`, as uint8 (N, side, side, 3).
 
     A `tone` of "dark" or "bright" takes that fifth of five times as many.
     """
@@ -40,8 +42,9 @@ def crops(count, side, seed, tone=None):
         order = many.mean((1, 2, 3)).argsort()
         return many[np.sort(order[:count] if tone == "dark" else order[-count:])]
     random, found = np.random.default_rng(seed), []
+    longest, least = SMALL if side <= SMALL[1] else LARGE
     for _ in range(count):
-        photograph, size = photographs()[random.integers(PHOTOGRAPHS)], random.integers(128, 257)
+        photograph, size = photographs(longest)[random.integers(PHOTOGRAPHS)], random.integers(least, 2 * least + 1)
         left, top = (random.integers(edge - size) for edge in photograph.size)
         found.append(photograph.resize((side, side), Image.Resampling.BICUBIC, (left, top, left + size, top + size)))
     return np.stack(found)

@@ -4,13 +4,10 @@ torch's own Muon takes no convolutions, and works one matrix at a time in bfloat
 """
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from diffusers_schedules.graphs import Replay
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 MOMENTUM = 0.85
@@ -111,12 +108,7 @@ class MuonAdamW(torch.optim.AdamW):
     """AdamW, except that the gradients of groups marked "muon" are orthogonalised in batches of one shape.
 
     If such a group is also marked "even", its convolutions' gradients are first `evened`.
-    On a GPU, set `replayed` after the first step: Muon's part is then a graph, with its own copy of the gradients.
     """
-
-    def __init__(self, groups: list[dict[str, Any]], **defaults: Any) -> None:
-        super().__init__(groups, **defaults)
-        self.replayed, self._replays = False, dict[int, Replay[None]]()
 
     # The Muon groups need gradients that a loss scaler has already unscaled and checked.
     @property
@@ -127,30 +119,18 @@ class MuonAdamW(torch.optim.AdamW):
     def _step_supports_amp_scaling(self, _: bool) -> None:
         pass
 
-    def _muon_step(self, place: int, group: dict[str, Any]) -> None:
+    def _muon_step(self, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         if not weights:
             return
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-        move, gradients = partial(self._move, group, weights), [weight.grad for weight in weights]
-        if self.replayed and len(weights) == len(group["params"]):
-            rate = weights[0].new_full((), group["lr"])
-            if place not in self._replays:
-                self._replays[place] = Replay(move, rate, *gradients)
-            self._replays[place](rate, *gradients)
-        else:
-            move(group["lr"], *gradients)
-        for weight in weights:
-            weight.grad = None
-
-    def _move(self, group: dict[str, Any], weights: list[Any], rate: Any, *gradients: Any) -> None:
-        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients, momenta = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, MOMENTUM)
-        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
-        by_shape, gradient = defaultdict(list), dict(zip(weights, gradients))
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        by_shape = defaultdict(list)
         for weight in weights:
             by_shape[weight.shape].append(weight)
         sharded = hasattr(weights[0], "device_mesh")
@@ -158,15 +138,18 @@ class MuonAdamW(torch.optim.AdamW):
         lists = [[weight] for weight in weights] if sharded else list(by_shape.values())
         together = not sharded and sum(weight.numel() for weight in weights) <= FEW_WEIGHTS
         for part in [lists] if together else [[alike] for alike in lists]:
-            whole = [[gradient[w].full_tensor() if sharded else gradient[w] for w in alike] for alike in part]
+            whole = [[w.grad.full_tensor() if sharded else w.grad for w in alike] for alike in part]
             for alike, stack in zip(part, _updates(whole, group.get("even", False))):
                 gain = SPECTRAL_GAIN * max(1, stack.shape[1] / stack.shape[2:].numel()) ** 0.5
-                stack = stack.to(alike[0].dtype).mul_(-gain * rate)
-                torch._foreach_add_(alike, (laid_out_like(alike[0], stack[0]),) if sharded else stack.unbind())
+                stack = stack.to(alike[0].dtype)
+                updates = (laid_out_like(alike[0], stack[0]),) if sharded else stack.unbind()
+                torch._foreach_add_(alike, updates, alpha=-group["lr"] * gain)
+        for weight in weights:
+            weight.grad = None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for place, group in enumerate(self.param_groups):
+        for group in self.param_groups:
             if group.get("muon"):
-                self._muon_step(place, group)
+                self._muon_step(group)
         super().step()

@@ -5,16 +5,11 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from diffusers import DiTTransformer2DModel, UNet2DModel
 from oracles import GAUSSIAN, SOLVERS, four_schedulers, loop, rms
 from runs import colour_folder, python, weights_of
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
-from diffusers_schedules.muon import MuonAdamW
-from diffusers_schedules.training import learner
-from diffusers_schedules.training.trainer import Trainer
-from diffusers_schedules.training.unets import unet_config
 
 pytestmark = pytest.mark.gpu
 
@@ -133,54 +128,3 @@ def test_training_and_resuming_in_mixed_precision(flags, tmp_path):
     before, after = (float(run.stdout.split("validation loss ")[-1].split()[0]) for run in (first, second))
     assert after < before / 2
     assert all(weight.dtype == torch.float32 for weight in weights_of(tmp_path / "run").values())
-
-
-@pytest.mark.parametrize("kind", ["unet", "dit"])
-def test_replayed_training_is_eager_training(kind, tmp_path, monkeypatch):
-    settings = {"train_data_dir": colour_folder(tmp_path / "data"), "resolution": 8, "class_conditional": True}
-    settings |= {"max_train_steps": 8, "checkpointing_steps": 4, "mixed_precision": "no", "dataloader_num_workers": 1}
-    if kind == "unet":
-        UNet2DModel.from_config(unet_config("small", 8, 3), dropout=0.1).save_config(tmp_path / "config")
-    else:
-        DiTTransformer2DModel(2, 8, 3, num_layers=2, sample_size=8, dropout=0.1).save_config(tmp_path / "config")
-    learners = []
-    for room in (True, False):
-        monkeypatch.setattr(learner, "has_room", lambda _, room=room: room)
-        folders = {"model_config_name_or_path": tmp_path / "config", "output_dir": tmp_path / str(room)}
-        trainer = Trainer(ds.TrainingSettings(**settings, **folders))
-        trainer.run()
-        learners.append(trainer.learner)
-    replayed, eager = learners
-    assert replayed.module.call.passes and replayed.optimizer._replays and not eager.optimizer._replays
-    # Muon works in bfloat16 on a GPU, and a step moves a weight by about 0.003.
-    assert_close(replayed.weights, eager.weights, atol=2e-3, rtol=0)
-    assert rms(parameters_to_vector(replayed) - parameters_to_vector(eager)) < 1e-4
-
-
-def parameters_to_vector(learner):
-    return torch.cat([weight.detach().flatten() for weight in learner.weights])
-
-
-def test_muon_takes_the_same_steps_as_on_a_cpu():
-    shapes, moves = [(32, 16, 3, 3), (32, 16, 3, 3), (16, 48, 1, 1), (96, 32)], []
-    for device in ("cpu", "cuda"):
-        weights = [torch.zeros(shape, device=device) for shape in shapes]
-        optimizer = MuonAdamW([{"params": weights, "muon": True, "even": True}])
-        generator = torch.Generator().manual_seed(0)
-        for step in range(4):
-            optimizer.param_groups[0]["lr"], optimizer.replayed = 0.1**step, device == "cuda" and step > 0
-            for weight in weights:
-                weight.grad = torch.randn(weight.shape, generator=generator).to(device)
-            optimizer.step()
-        moves.append(torch.cat([weight.flatten().cpu() for weight in weights]))
-    assert rms(moves[1] - moves[0]) < 0.05 * rms(moves[0])
-
-
-def test_a_fit_on_the_gpu_is_as_good_as_one_on_the_cpu():
-    reports = []
-    for device in ("cpu", "cuda"):
-        torch.manual_seed(0)
-        pipe, _ = tiny.ddpm()
-        reports.append(ds.tune(pipe.to(device), 3, budget=6000, batch_size=8, progress=False).report[3])
-    assert reports[1]["after"] == pytest.approx(reports[0]["after"], rel=0.15)
-    assert reports[1]["after"] < 0.9 * reports[1]["before"]

@@ -54,9 +54,6 @@ class _Tuner:
     def __init__(self, driver: Driver, first: Record, costs: Costs) -> None:
         self.driver, self.costs, self.spec = driver, costs, driver.scheduler.spec
         self.layout = Layout.of(tuple(first.samples[0].shape[1:]), first.request.caller.latent_size)
-        # Several processes must arrive at the same fit, and only a CPU adds in a fixed order.
-        device = driver.pipe._execution_device
-        self.device = device if device.type == "cuda" and process_count() == 1 else torch.device("cpu")
         # Two float32 tensors are kept at each level.
         self.tile_numbers = MAX_REFERENCE_BYTES // (8 * costs.steps * len(costs.fitting))
         with driver.without_caches():
@@ -66,9 +63,9 @@ class _Tuner:
         if self.scope.mean is not None:
             pictures = self.layout.pictures(first.samples[0])
             mean = Spectrum.of(pictures, self.scope.side).from_coarse(self.scope.mean).expand_as(pictures)
-            means = self._joined([self._tiles(batch, [self.layout.samples(mean)]) for batch in costs.fitting])[0]
+            means = torch.cat([self._tiles(batch, [self.layout.samples(mean)])[0] for batch in costs.fitting])
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
-        samples, denoised = self._joined([k.samples for k in kept]), self._joined([k.denoised for k in kept])
+        samples, denoised = torch.cat([k.samples for k in kept], dim=1), torch.cat([k.denoised for k in kept], dim=1)
         guidance, self.originals = fmean(self.scope.guidance), [k.result for k in kept if k.result is not None]
         self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means, guidance)
 
@@ -91,9 +88,6 @@ class _Tuner:
     def _tiles(self, batch: int, samples: list[Tensor]) -> Tensor:
         return torch.stack([tiles(self.layout, part, self.tile_numbers, batch) for part in samples])
 
-    def _joined(self, batches: list[Tensor]) -> Tensor:
-        return torch.cat(batches, dim=1).to(self.device)
-
     def _keep(self, batch: int, record: Record) -> _Kept:
         if not (result := record.samples[-1]).isfinite().all():
             raise FloatingPointError("The pipeline gave a non-finite result; check its weights and its precision.")
@@ -112,7 +106,7 @@ class _Tuner:
             return self._tiles(batch, record.denoised)
 
         def run(fit: Fit) -> Tensor:
-            return self._joined(self.driver.runs(batches, len(fit.log_snr), self._following(fit), keep))
+            return torch.cat(self.driver.runs(batches, len(fit.log_snr), self._following(fit), keep), dim=1)
 
         each = len(self.reference.results) // len(self.costs.fitting)
         return Trajectories(self.reference.part(slice(each * batches.start, each * batches.stop)), run)
@@ -144,8 +138,8 @@ class _Tuner:
             teacher = partial(plan_over, spec, stops=stops, solver=solver_of(spec, request.mu))
             with self.driver.without_caches():
                 kept = self.driver.runs(batches, len(levels), teacher, self._keep, self._noised)
-            samples = self._joined([batch.samples[1:] for batch in kept])
-            denoised = self._joined([batch.denoised[1:] for batch in kept])
+            samples = torch.cat([batch.samples[1:] for batch in kept], dim=1)
+            denoised = torch.cat([batch.denoised[1:] for batch in kept], dim=1)
             return replace(self.reference, log_snr=stops.log_snr[1:], samples=samples, denoised=denoised)
 
         steps = range(1, request.count) if batches else ()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from diffusers_schedules.losses.objective import DiffusionLoss
 from diffusers_schedules.losses.training_noise import TrainingNoise, training_noise
-from diffusers_schedules.muon import MuonAdamW, laid_out_like
+from diffusers_schedules.muon import laid_out_like
 from diffusers_schedules.solvers.denoiser import Model
 from diffusers_schedules.training.averages import PowerAverages
 from diffusers_schedules.training.batches import DROPOUT, LATENTS, LEVELS, NOISE, Batch, derived_seed, noise_like
@@ -20,7 +20,6 @@ from diffusers_schedules.training.networks import Network
 from diffusers_schedules.training.optimizer import build_optimizer, learning_rate_curve
 from diffusers_schedules.training.plan import RunPlan
 from diffusers_schedules.training.recent import RecentExamples
-from diffusers_schedules.training.replays import ReplayedCall, has_room
 from diffusers_schedules.training.shortcuts import Shortcuts, suits_channels_first
 
 MAX_GRADIENT_NORM = 1.0
@@ -80,10 +79,6 @@ class Learner:
         # CUDA graphs reuse their output buffers, which accumulated gradients would still point into.
         graphs = accelerator.device.type == "cuda" and settings.gradient_accumulation_steps == 1
         self.module, self.optimizer = self._prepared(_Step(plan, self.network, objective, graphs), optimizer)
-        self.replay_is_due = accelerator.device.type == "cuda" and not hasattr(self.weights[0], "device_mesh")
-        # A wrapper, such as DDP, would not see the gradients that a graph sets.
-        plain = type(self.module) is _Step and not (settings.compile or plan.batches.buckets)
-        self.replays_network = graphs and plain and self.network.replayable
         self.ema = settings.use_ema and EMAModel(
             self.weights,
             decay=settings.ema_max_decay,
@@ -118,14 +113,6 @@ class Learner:
     def _finish_gradients(self) -> None:
         self.accelerator.unscale_gradients()
         nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM)
-
-    def _start_replaying(self) -> None:
-        """After a first step, which has shown how much memory one takes."""
-        self.replay_is_due, room = False, has_room(self.accelerator.device)
-        if room and self.replays_network:
-            self.module.call = ReplayedCall(self.module.call, self.weights)
-        if isinstance(optimizer := getattr(self.optimizer, "optimizer", self.optimizer), MuonAdamW):
-            optimizer.replayed = room
 
     def gather(self) -> None:
         """Every process calls this before the main one reads the state, or the averaged model."""
@@ -203,8 +190,6 @@ class Learner:
         self.step += 1
         if self.averages:
             self.averages.update(self.step)
-        if self.replay_is_due:
-            self._start_replaying()
         return total
 
     def is_finite(self) -> bool:

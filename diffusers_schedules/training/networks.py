@@ -20,18 +20,6 @@ from diffusers_schedules.training.conditioners import TEXT_ENCODERS
 from diffusers_schedules.training.families import Family
 from diffusers_schedules.training.run_folder import NETWORK_FILE
 
-# Other blocks copy a filter to the device in every call.
-PLAIN_BLOCKS = {"DownBlock2D", "AttnDownBlock2D", "UpBlock2D", "AttnUpBlock2D"}
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether none of the user's code runs in it."""
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-    parts = layer, layer.forward, getattr(layer, "processor", layer)
-    return not any(hooks) and all(
-        getattr(part, "__module__", "").startswith(("torch.", "diffusers.")) for part in parts
-    )
-
 
 class Network(ABC):
     """The parameters of `model` that require gradients are the ones trained."""
@@ -39,11 +27,6 @@ class Network(ABC):
     model: Any
     # The sides of what it learns must be multiples of this.
     multiple = 1
-
-    @property
-    def replayable(self) -> bool:
-        """Whether a call is known to be nothing but a fixed series of operations on its device."""
-        return False
 
     @abstractmethod
     def __call__(self, sample: Tensor, timesteps: Tensor, **conditioning: Tensor) -> Tensor: ...
@@ -131,12 +114,6 @@ class StockNetwork(Network):
                 f"The model has `{key}` {config[key]} and this run needs {needed}, "
                 f"for {len(classes)} classes{'' if classes else ' without `--class_conditional`'}."
             )
-
-    @property
-    def replayable(self) -> bool:
-        model, config = self.model, self.model.config
-        blocks = {*config.down_block_types, *config.up_block_types} if self.is_unet else set()
-        return blocks <= PLAIN_BLOCKS and not model.is_gradient_checkpointing and all(map(_is_plain, model.modules()))
 
     def __call__(self, sample: Tensor, timesteps: Tensor, **conditioning: Tensor) -> Tensor:
         if not (self.is_unet or conditioning):

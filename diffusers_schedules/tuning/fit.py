@@ -123,7 +123,6 @@ def fit_sampler(
     """
     reference, spectrum = data.reference, Spectrum.of(data.reference.results, side)
     refine = side > 0 and calls <= MAX_REFINED_CALLS and reference.results.shape[1] <= MAX_REFINED_CHANNELS
-
     spread = reference.spreader(spectrum)
 
     def grid(first: float, last: float) -> Tensor:
@@ -134,7 +133,7 @@ def fit_sampler(
         delays = [(first, last) for first, last in DELAYS if bounds.may_move or not first]
         quick = Effort(refine * NARROW, 1, TRIAL_UPDATES)
         tried = (_fitted(trial[0], spectrum, grid(*delay), quick)[0] for delay in delays)
-        errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in tried]).cpu()
+        errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in tried])
         chosen = ((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(delays)).tolist()
     effort = effort_for(reference.results)
     fit, surrogate = _fitted(data, spectrum, grid(*chosen), effort._replace(width=refine * effort.width))
@@ -146,4 +145,4 @@ def fit_sampler(
         learner = Learner(joining, refine * NARROW)
         learner.descend(joining, TAIL_UPDATES, pace=1)
         fits.append(learner.fit())
-    return [fit.to(torch.device("cpu")) for fit in fits]
+    return fits

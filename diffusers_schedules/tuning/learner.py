@@ -1,14 +1,9 @@
 """Fitting one sampler to a `Surrogate`: least squares step by step, then gradient descent on its errors."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from diffusers_schedules.graphs import GradientReplay
 from diffusers_schedules.muon import MuonAdamW
-from diffusers_schedules.schedules.base import to_device
 from diffusers_schedules.tuning.errors import mean_square, visible_error, whole_error
 from diffusers_schedules.tuning.refiner import VIEWS, Refiners, initial_layers
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
@@ -44,7 +39,7 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
     The terms are nearly parallel. The directions are not: a unit along any of them changes the step by as much as is
     still missing, so one learning rate suits them all.
     """
-    products, knots = spectrum.products(torch.cat([spectra, spectrum.forward(missing)[None]])).cpu(), _knots()
+    products, knots = spectrum.products(torch.cat([spectra, spectrum.forward(missing)[None]])), _knots()
     normal = torch.einsum("bst,bk,bl->sktl", products[:, :-1, :-1], knots, knots).flatten(2).flatten(0, 1)
     wanted, energy = (products[:, :-1, -1].T @ knots).flatten(), products[:, -1, -1].sum() + TINY
     # The ridge pulls towards the first-order step. A term that is still zero counts as large as what is missing.
@@ -83,11 +78,10 @@ class Learner:
         self.moves = [directions.new_zeros(directions.shape[2]) for directions in self.directions]
         self.scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
         # For each step, the kernel and the bias of each layer in turn.
-        layers = (initial_layers(len(sizes) // VIEWS, width, self.generator) for _ in range(calls if width else 0))
-        self.layers = [[part.to(results.device) for part in parts] for parts in layers]
+        self.layers = [initial_layers(len(sizes) // VIEWS, width, self.generator) for _ in range(calls) if width]
 
     def _drawn(self, tiles: Tensor, count: int) -> Tensor:
-        return to_device(torch.randperm(len(tiles), generator=self.generator)[:count], tiles.device)
+        return torch.randperm(len(tiles), generator=self.generator)[:count]
 
     def fit(self) -> Fit:
         moved = [directions @ move for directions, move in zip(self.directions, self.moves)]
@@ -120,16 +114,12 @@ class Learner:
         updates = min(most_updates, EPOCHS * -(-len(results) // batch))
         rates = [group["lr"] for group in optimizer.param_groups]
         trained = [values.requires_grad_() for group in optimizer.param_groups for values in group["params"]]
-        backward: Callable[..., None] = partial(self._backward, surrogate, pace)
         for done in range(updates):
             for group, rate in zip(optimizer.param_groups, rates):
                 group["lr"] = rate * pace * min((done + 1) / 10, 1 - done / updates)
             rows = self._drawn(results, batch)
             draws = torch.randn(len(self.gains), len(rows), 1, 1, 1, generator=self.generator, dtype=results.dtype)
-            signs = to_device(draws.sign(), results.device)
             optimizer.zero_grad()
-            if results.is_cuda and done == 1:
-                backward, optimizer.replayed = GradientReplay(backward, trained, rows, signs), True
-            backward(rows, signs)
+            self._backward(surrogate, pace, rows, draws.sign())
             if torch.nn.utils.clip_grad_norm_(trained, MAX_GRADIENT).isfinite():
                 optimizer.step()

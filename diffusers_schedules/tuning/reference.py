@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from diffusers_schedules.schedules.base import as_float64, interpolate, to_device
+from diffusers_schedules.schedules.base import as_float64, interpolate
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.schedules.processes import unit_alpha_sigma
 from diffusers_schedules.tuning.errors import mean_square
@@ -85,7 +85,7 @@ class Reference:
         for (now, then), angle in zip(pairwise(self.denoised), self._angles.unfold(0, 2, 1).mean(1).tolist()):
             growth = (energy / (math.sin(angle) ** 2 * energy + math.cos(angle) ** 2)) ** (power / 2)
             moved.append(mean_square(growth * spectrum.forward(then - now)).sqrt().mean())
-        lengths = functional.pad(((torch.stack(moved).cpu() + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
+        lengths = functional.pad(((torch.stack(moved) + 1e-6) * self._angles.diff()).sqrt().cumsum(0), (1, 0))
 
         def spread(first: float, calls: int) -> Tensor:
             start = interpolate(_angle(as_float64(first)), self._angles, lengths)
@@ -106,5 +106,4 @@ class Reference:
             1, places, (ratios * (1 - same) + same).prod(2)
         )
         scaled = weights * torch.hypot(*self.prediction.input_scales(log_snr))[:, None] / self._gains
-        scaled, weights = (to_device(values.float(), self.samples.device) for values in (scaled, weights))
-        return torch.tensordot(scaled, self.samples, 1), torch.tensordot(weights, self.denoised, 1)
+        return torch.tensordot(scaled.float(), self.samples, 1), torch.tensordot(weights.float(), self.denoised, 1)

@@ -100,7 +100,7 @@ class Surrogate:
     def part_way(self, reference: Reference, log_snr: Tensor) -> "Surrogate":
         """For other runs, which start at `log_snr[0]`. Each call responds like the nearest of these."""
         nearest = (log_snr[1:, None] - self.log_snr[1:]).abs().argmin(1).tolist()
-        rows = torch.arange(len(reference.results), device=self.start.device) % len(self.start)
+        rows = torch.arange(len(reference.results)) % len(self.start)
         responses = [Response(self.responses[place].slope, self.responses[place].doubt[rows]) for place in nearest]
         return replace(Surrogate.blind(reference, self.spectrum, log_snr), responses=responses)
 

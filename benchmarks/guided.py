@@ -2,8 +2,7 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py generous [NAME ...]   # the same, with eight times the budget; then `closer`
-python benchmarks/guided.py closer [NAME ...]     # the fits so far and the stock schedulers at 12, on more noises
+python benchmarks/guided.py closer [NAME ...]     # that fit and the stock schedulers at 12, on more noises
 python benchmarks/guided.py picture [NAME ...]    # after `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
@@ -35,7 +34,10 @@ SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 
 QUICKER = {"num_images": 30, "reference_steps": 48}
 # On the SD-style models, one noise that ends in another picture can decide a mean over 60.
 CLOSER = {"num_images": 240}
-TUNING_PROMPTS, CACHE_THRESHOLD, GENEROUS_BUDGET = 16, 0.2, 256_000
+TUNING_PROMPTS, CACHE_THRESHOLD = 16, 0.2
+# `tune` holds every fourth prompt out, and this class has no other among them.
+UNSEEN_CLASS = 7
+OURS = ("default", "tuned")
 
 
 def rows_of(comparison, features, **labels):
@@ -57,10 +59,10 @@ def untuned(model, features):
     write_result(RESULTS / f"untuned-{model.name}.json", {"rows": rows})
 
 
-def timed_tuning(model, calls, guidance=None, budget=None):
+def timed_tuning(model, calls, guidance=None):
     """Tuning's defaults, but for the batch size, which only sets the speed."""
     start = clock()
-    scheduler = ds.tune(model.pipe, calls, budget=budget, batch_size=32, **model.arguments(TUNING_PROMPTS, guidance))
+    scheduler = ds.tune(model.pipe, calls, batch_size=32, **model.arguments(TUNING_PROMPTS, guidance))
     return scheduler, clock() - start
 
 
@@ -75,20 +77,18 @@ def tuned(model, features):
     torch.save(comparison, CACHE / f"tuned-{model.name}.pt")
 
 
-def generous(model, features):
-    scheduler, seconds = timed_tuning(model, 8, budget=GENEROUS_BUDGET)
-    scheduler.save_pretrained(CACHE / f"generous-{model.name}")
-    closer(model, features, seconds=seconds)
-
-
-def closer(model, features, **notes):
-    settings, rows = SETTINGS | CLOSER | model.arguments(guided_models.CLASSES), []
-    for stage in ("generous", "tuned"):
-        if (folder := CACHE / f"{stage}-{model.name}").exists():
-            scheduler = ds.TunedScheduler.from_pretrained(folder)
-            rows += rows_of(ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings), features, fit=stage)
-    rows += rows_of(ds.compare(model.pipe, 12, **settings), features)
-    write_result(RESULTS / f"closer-{model.name}.json", notes | {"rows": rows})
+def closer(model, features):
+    """The fit that `tuned` saved, on more noises, and its error on the one prompt that it was not fitted to."""
+    settings = SETTINGS | CLOSER | model.arguments(guided_models.CLASSES)
+    scheduler = ds.TunedScheduler.from_pretrained(CACHE / f"tuned-{model.name}")
+    ours = ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings)
+    rows = [*rows_of(ours, features), *rows_of(ds.compare(model.pipe, 12, **settings), features)]
+    unseen = torch.arange(len(ours.converged)) % guided_models.CLASSES == UNSEEN_CLASS
+    ratios = {}
+    for name, chosen in (("seen prompts", ~unseen), ("unseen prompt", unseen)):
+        default, fitted = (rmse(ours.best(8, kind).images[chosen], ours.converged[chosen]) for kind in OURS)
+        ratios[name] = fitted / default
+    write_result(RESULTS / f"closer-{model.name}.json", {"tuned over default": ratios, "rows": rows})
 
 
 def picture(model, _):
@@ -100,7 +100,7 @@ def picture(model, _):
 
 def errors_at_8(pipe, scheduler, use, **arguments):
     comparison = ds.compare(pipe, 8, tuned=scheduler, stock=False, **SETTINGS | QUICKER, **arguments)
-    return {"use": use, **{kind: comparison.best(8, kind).rmse for kind in ("default", "tuned")}}
+    return {"use": use, **{kind: comparison.best(8, kind).rmse for kind in OURS}}
 
 
 def elsewhere(model, _):
@@ -185,26 +185,26 @@ def report():
             ratios += [[ours / stock for stock, ours in zip(*pair)] for pair in pairs]
         if fitted := read("tuned", name):
             stock = (best(fitted, calls, "stock") for calls in RIVAL_CALLS)
-            ours = (best(fitted, calls, kind) for kind in ("default", "tuned") for calls in TUNED_CALLS)
+            ours = (best(fitted, calls, kind) for kind in OURS for calls in TUNED_CALLS)
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
         if fitted := read("closer", name):
-            ours = (best(fitted, 8, "tuned", fit=stage) for stage in ("tuned", "generous"))
+            ours = (best(fitted, 8, kind) for kind in OURS)
             closer_table.append([name, *map(cell, ours), cell(best(fitted, 12, "stock"))])
     print_table(["model", "guidance", *(f"{who}, {calls}" for calls in CALLS for who in ("stock", "default"))], table)
     for measure, values in zip(("RMSE", "DINOv2"), zip(*ratios)):
         print(
             f"{measure}, default over best stock: geometric mean {geometric_mean(values):.2f}, most {max(values):.2f}"
         )
-    columns = [f"{kind}, {calls}" for kind in ("default", "tuned") for calls in TUNED_CALLS]
+    columns = [f"{kind}, {calls}" for kind in OURS for calls in TUNED_CALLS]
     columns += [f"stock, {calls}" for calls in RIVAL_CALLS]
     print_table(["model", "guidance", *columns], tuned_table)
-    print_table(["model", "tuned, 8", "generous, 8", "stock, 12"], closer_table)
+    print_table(["model", "default, 8", "tuned, 8", "stock, 12"], closer_table)
     for stage in ("elsewhere", "ranged", "cached"):
         if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:
             print_table(list(rows[0]), [row.values() for row in rows])
 
 
-STAGES = {stage.__name__: stage for stage in (untuned, tuned, generous, closer, picture, elsewhere, ranged, cached)}
+STAGES = {stage.__name__: stage for stage in (untuned, tuned, closer, picture, elsewhere, ranged, cached)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

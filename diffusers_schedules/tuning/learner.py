@@ -54,11 +54,11 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
 
 
 class Learner:
-    """A sampler that starts as the least-squares one. With a `width` of 0 it has no refiners."""
+    """A sampler that starts as the least-squares one."""
 
-    def __init__(self, surrogate: Surrogate, width: int) -> None:
+    def __init__(self, surrogate: Surrogate, refine: bool) -> None:
         calls, results = len(surrogate.log_snr), surrogate.reference.results
-        self.generator, self.log_snr, self.width = torch.Generator().manual_seed(0), surrogate.log_snr, width
+        self.generator, self.log_snr = torch.Generator().manual_seed(0), surrogate.log_snr
         self.gains, self.directions = results.new_zeros(calls, FIXED_TERMS + calls, BANDS), []
         rows = self._drawn(results, LEAST_SQUARES_NUMBERS // results[0].numel() + 1)
         targets, scales = [*surrogate.path[1:, rows], results[rows]], list[Tensor]()
@@ -78,7 +78,7 @@ class Learner:
         self.moves = [directions.new_zeros(directions.shape[2]) for directions in self.directions]
         self.scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
         # For each step, the kernel and the bias of each layer in turn.
-        self.layers = [initial_layers(len(sizes) // VIEWS, width, self.generator) for _ in range(calls) if width]
+        self.layers = [initial_layers(len(sizes) // VIEWS, self.generator) for _ in range(calls * refine)]
 
     def _drawn(self, tiles: Tensor, count: int) -> Tensor:
         return torch.randperm(len(tiles), generator=self.generator)[:count]
@@ -89,7 +89,7 @@ class Learner:
         if not self.layers:
             return Fit(self.log_snr, gains)
         weights = torch.cat([part.flatten() for parts in self.layers for part in parts]).view(len(self.layers), -1)
-        return Fit(self.log_snr, gains, Refiners(weights, self.scales, self.width))
+        return Fit(self.log_snr, gains, Refiners(weights, self.scales))
 
     def _optimizer(self) -> MuonAdamW:
         hidden = [kernel for parts in self.layers for kernel in parts[:-2:2]]
@@ -108,9 +108,9 @@ class Learner:
         error = visible_error(end.sample - surrogate.reference.results[rows], self.floor)
         (error + PATH_WEIGHT * pace * strayed).backward()
 
-    def descend(self, surrogate: Surrogate, most_updates: int, pace: float, pixels: int = BATCH_PIXELS) -> None:
+    def descend(self, surrogate: Surrogate, most_updates: int, pace: float) -> None:
         results, optimizer = surrogate.reference.results, self._optimizer()
-        batch = max(SMALLEST_BATCH, pixels // results[0, 0].numel())
+        batch = max(SMALLEST_BATCH, BATCH_PIXELS // results[0, 0].numel())
         updates = min(most_updates, EPOCHS * -(-len(results) // batch))
         rates = [group["lr"] for group in optimizer.param_groups]
         trained = [values.requires_grad_() for group in optimizer.param_groups for values in group["params"]]

@@ -30,14 +30,10 @@ def tile_size(layout: Layout) -> tuple[int, int]:
 
 
 def tiles(layout: Layout, samples: Tensor, most_numbers: int, seed: int) -> Tensor:
-    """Random tiles with about the area of `samples`, or `most_numbers`, but one of each at least.
-
-    One seed cuts at the same places.
-    """
+    """Random tiles with about the area of `samples`, or `most_numbers`. One seed cuts at the same places."""
     pictures, (height, width) = layout.pictures(samples), tile_size(layout)
     numbers = min(pictures.numel(), most_numbers)
-    count = max(len(samples), math.ceil(numbers / (layout.size[0] * height * width)))
-    generator = torch.Generator().manual_seed(seed)
+    count, generator = math.ceil(numbers / (layout.size[0] * height * width)), torch.Generator().manual_seed(seed)
     chosen = torch.randperm(len(pictures), generator=generator)[torch.arange(count) % len(pictures)]
     windows = pictures.unfold(2, height, 1).unfold(3, width, 1)
     tops, lefts = (torch.randint(limit, (count,), generator=generator) for limit in windows.shape[2:4])

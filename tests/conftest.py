@@ -6,6 +6,9 @@ import torch
 # Test processes run side by side, and tiny tensors gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# The Hub's client overflows on a timeout of 2³¹ milliseconds or more.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 10**6:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(10**6)
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pipe, images = tiny.ddpm()[0], torch.randn(2, 3, 8, 8)
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda name: pipe)
-    monkeypatch.setattr(import_module("diffusers_schedules.interop.tune"), "MAX_DEFAULT_BUDGET", 300)
+    monkeypatch.setattr(import_module("diffusers_schedules.tuning.costs"), "MAX_DEFAULT_BUDGET", 300)
     names = {"unet": pipe.unet, "scheduler": pipe.scheduler, "timesteps": torch.tensor([1, 500])}
     names |= dict.fromkeys(("images", "noise", "prediction", "target"), images)
     for block in blocks(page, "python"):

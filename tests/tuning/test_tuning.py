@@ -255,7 +255,7 @@ def test_models_are_offloaded_after_every_run():
     pipe.maybe_free_model_hooks = lambda: events.append("\n")
     pipe.unet.register_forward_hook(lambda *_: events.append("."))
     ds.tune(pipe, 3, **SMALL, **arguments)
-    assert events[-1] == "\n" and set(map(len, "".join(events).split())) == {1, 3, 24}
+    assert events[-1] == "\n" and set(map(len, "".join(events).split())) == {1, 3, 4, 6, 24}
 
 
 @pytest.mark.skipif(not hasattr(diffusers, "FirstBlockCacheConfig"), reason="needs a newer diffusers")

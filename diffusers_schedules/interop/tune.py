@@ -48,6 +48,11 @@ class _Kept(NamedTuple):
     result: Tensor | None
 
 
+def _joined(kept: list[_Kept]) -> tuple[Tensor, Tensor]:
+    """The samples and x̂₀ of all the batches, level by level."""
+    return torch.cat([batch.samples for batch in kept], dim=1), torch.cat([batch.denoised for batch in kept], dim=1)
+
+
 class _Tuner:
     """The references of one pipeline, and the fits to them. `first` is any run of it."""
 
@@ -65,7 +70,7 @@ class _Tuner:
             mean = Spectrum.of(pictures, self.scope.side).from_coarse(self.scope.mean).expand_as(pictures)
             means = torch.cat([self._tiles(batch, [self.layout.samples(mean)])[0] for batch in costs.fitting])
         plan = self._teacher(replace(first.request, num_inference_steps=costs.steps, sigmas=None)).plan
-        samples, denoised = torch.cat([k.samples for k in kept], dim=1), torch.cat([k.denoised for k in kept], dim=1)
+        samples, denoised = _joined(kept)
         guidance, self.originals = fmean(self.scope.guidance), [k.result for k in kept if k.result is not None]
         self.reference = Reference(plan.prediction, plan.log_snr, samples, denoised, means, guidance)
 
@@ -138,9 +143,8 @@ class _Tuner:
             teacher = partial(plan_over, spec, stops=stops, solver=solver_of(spec, request.mu))
             with self.driver.without_caches():
                 kept = self.driver.runs(batches, len(levels), teacher, self._keep, self._noised)
-            samples = torch.cat([batch.samples[1:] for batch in kept], dim=1)
-            denoised = torch.cat([batch.denoised[1:] for batch in kept], dim=1)
-            return replace(self.reference, log_snr=stops.log_snr[1:], samples=samples, denoised=denoised)
+            samples, denoised = _joined(kept)
+            return replace(self.reference, log_snr=stops.log_snr[1:], samples=samples[1:], denoised=denoised[1:])
 
         steps = range(1, request.count) if batches else ()
         entries = (plan_run(self.spec, replace(request, entry=step)).plan.levels[step].log_snr for step in steps)

@@ -102,12 +102,6 @@ class Learner:
         return MuonAdamW(groups, betas=(0.9, 0.99), foreach=True)
 
     @torch.enable_grad()
-    def _backward(self, surrogate: Surrogate, pace: float, rows: Tensor, signs: Tensor) -> None:
-        _, *later, end = surrogate.calls(self.fit(), rows, surrogate.answers(rows, signs))
-        strayed = sum(whole_error(call.sample - target, TINY) for call, target in zip(later, surrogate.path[1:, rows]))
-        error = visible_error(end.sample - surrogate.reference.results[rows], self.floor)
-        (error + PATH_WEIGHT * pace * strayed).backward()
-
     def descend(self, surrogate: Surrogate, most_updates: int, pace: float) -> None:
         results, optimizer = surrogate.reference.results, self._optimizer()
         batch = max(SMALLEST_BATCH, BATCH_PIXELS // results[0, 0].numel())
@@ -119,7 +113,10 @@ class Learner:
                 group["lr"] = rate * pace * min((done + 1) / 10, 1 - done / updates)
             rows = self._drawn(results, batch)
             draws = torch.randn(len(self.gains), len(rows), 1, 1, 1, generator=self.generator, dtype=results.dtype)
+            _, *later, end = surrogate.calls(self.fit(), rows, surrogate.answers(rows, draws.sign()))
+            path = surrogate.path[1:, rows]
+            strayed = sum(whole_error(call.sample - target, TINY) for call, target in zip(later, path))
             optimizer.zero_grad()
-            self._backward(surrogate, pace, rows, draws.sign())
+            (visible_error(end.sample - results[rows], self.floor) + PATH_WEIGHT * pace * strayed).backward()
             if torch.nn.utils.clip_grad_norm_(trained, MAX_GRADIENT).isfinite():
                 optimizer.step()

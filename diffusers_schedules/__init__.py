@@ -41,7 +41,7 @@ from diffusers_schedules.schedules.curves import (
     ShiftedCosineSchedule,
     SigmoidSchedule,
 )
-from diffusers_schedules.schedules.modifiers import Shifted, ZeroTerminalSNR
+from diffusers_schedules.schedules.modifiers import Shifted, Stretched, ZeroTerminalSNR
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.schedules.processes import Flow, VarianceExploding, VariancePreserving
 from diffusers_schedules.solvers.grids import Grid
@@ -81,6 +81,7 @@ __all__ = [
     "SigmoidSchedule",
     "Solver",
     "Step",
+    "Stretched",
     "TunedScheduler",
     "VEGeometricScheduler",
     "VarianceExploding",

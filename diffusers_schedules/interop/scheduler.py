@@ -52,7 +52,8 @@ class LogSNRScheduler(NoisingScheduler):
         num_train_timesteps: The network is told timesteps from 0 to this minus 1.
         discrete_time: Train and sample on whole timesteps only.
         resolution, base_resolution: Shift a schedule that suits `base_resolution` to `resolution`.
-        log_snr_shift: Shift it by this much; a negative shift adds noise. Loss weights move with either shift.
+        log_snr_shift: Shift it by this much. A negative one adds noise, but leaves the clean end (see `Stretched`).
+            Loss weights move with either shift.
         rescale_betas_zero_snr: End in pure noise.
         trained_betas, beta_schedule, beta_start, beta_end: Take the curve as `DDPMScheduler` would.
         solver: "adams", "dpm-solver++", "sde-dpm-solver++", "ddim", "ddpm", "euler" or "heun". By default "adams",

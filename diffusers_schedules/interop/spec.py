@@ -14,7 +14,7 @@ from diffusers_schedules.schedules.baseline import Baseline
 from diffusers_schedules.schedules.clock import Clock
 from diffusers_schedules.schedules.curves import FlowSchedule, GeometricSchedule
 from diffusers_schedules.schedules.learned import LearnedCurve
-from diffusers_schedules.schedules.modifiers import Shifted, Truncated, ZeroTerminalSNR, finite_range
+from diffusers_schedules.schedules.modifiers import Shifted, Stretched, Truncated, ZeroTerminalSNR, finite_range
 from diffusers_schedules.schedules.noise_model import NoiseModel
 from diffusers_schedules.schedules.predictions import Prediction
 from diffusers_schedules.schedules.specs import build_schedule, spec_of
@@ -138,12 +138,14 @@ class SchedulerSpec:
         return None if name is None else build_schedule(name)
 
     def _shifted(self, curve: Schedule) -> Schedule:
-        if self.log_snr_shift and not self._moves_curve:
+        if self._moves_curve:
+            # With its clean end moved to more noise too, a network would seldom practise removing the last grain.
+            curve = (Stretched if self.log_snr_shift < 0 else Shifted)(curve, self.log_snr_shift)
+        elif self.log_snr_shift:
             # The bounds on σ stay as given. The loss weight, the noise sampler and the grid still follow the shift.
             assert isinstance(curve, GeometricSchedule)
             factor = math.exp(self.log_snr_shift / 2)
-            curve = GeometricSchedule(curve.sigma_min * factor, curve.sigma_max * factor)
-        curve = Shifted(curve, self.log_snr_shift) if self.log_snr_shift else curve
+            curve = Shifted(GeometricSchedule(curve.sigma_min * factor, curve.sigma_max * factor), self.log_snr_shift)
         return curve if self.resolution is None else Shifted.to_resolution(curve, self.resolution, self.base_resolution)
 
     @property

@@ -52,6 +52,33 @@ class Shifted(Modifier):
 
 
 @dataclass(frozen=True)
+class Stretched(Modifier):
+    """Any curve with its noisy end moved by `shift` in log-SNR, log-SNR 0 by half of that, and its clean end hardly.
+
+    A large picture's layout is settled at more noise than a small one's, but its finest detail is not.
+    """
+
+    shift: float
+
+    def __post_init__(self) -> None:
+        check_number("shift", self.shift, 2 * LOG_SNR_FLOOR, -2 * LOG_SNR_FLOOR)
+
+    @property
+    def log_snr_shift(self) -> float:
+        return self.base.log_snr_shift + self.shift
+
+    def curve(self, t: Tensor) -> Tensor:
+        log_snr, factor = self.base.curve(t), math.exp(self.shift / 2)
+        return log_snr + 2 * (factor + (1 - factor) * torch.sigmoid(log_snr / 2 + self.shift / 4)).log()
+
+    def inverse(self, log_snr: Tensor) -> Tensor:
+        # The positive root of a quadratic in √SNR, in a form that holds at both infinities.
+        quarter = log_snr / 4 + self.shift / 8
+        root = quarter + torch.asinh((quarter.exp() - (self.shift / 2 - quarter).exp()) / 2)
+        return self.base.time(2 * root - self.shift / 2)
+
+
+@dataclass(frozen=True)
 class ZeroTerminalSNR(Modifier):
     """A variance-preserving curve with √ᾱ rescaled linearly so that it ends at 0 (Lin 2023)."""
 

@@ -25,6 +25,8 @@ SCHEDULES = [
     ds.FlowSchedule(),
     ds.BetaTable(np.linspace(0.01, 0.3, 17)),
     ds.Shifted(ds.LinearSchedule(), -1.5),
+    ds.Stretched(ds.ShiftedCosineSchedule(), -4.0),
+    ds.Stretched(ds.CosineSchedule(), 2.0),
     ds.ZeroTerminalSNR(ds.ScaledLinearSchedule()),
 ]
 T = torch.linspace(0.013, 0.985, 40, dtype=torch.float64)
@@ -72,6 +74,13 @@ def test_published_values():
     assert ds.CosineSchedule().alpha_bar([0.26, 0.5]).tolist() == pytest.approx([0.8356, 0.4938], abs=1e-4)
     assert ds.ShiftedCosineSchedule(256, 64).alpha_bar(0.5) == pytest.approx(1 / 17)
     assert ds.ShiftedCosineSchedule((128, 512)).log_snr_range == pytest.approx((-17.7726, 12.2274), abs=1e-4)
+
+
+def test_a_stretch_moves_the_noisy_end_wholly_and_the_middle_by_half():
+    stretched = ds.Stretched(ds.ShiftedCosineSchedule(), -4.0)
+    assert stretched.log_snr([1, 0.5, 0]).tolist() == pytest.approx([-19, -2, 15], abs=0.004)
+    assert ds.ShiftedCosineScheduler(log_snr_shift=-4.0).schedule == stretched
+    assert ds.ShiftedCosineScheduler(log_snr_shift=2.0).schedule.log_snr_range == pytest.approx((-13, 17))
 
 
 def test_closed_forms():

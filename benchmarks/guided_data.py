@@ -13,7 +13,7 @@ from skimage import data
 from torch import nn
 from torch.nn import functional
 
-SIDE, CLASSES = 32, 10
+SIDE, CLASSES, FIGURES = 32, 10, 100
 EMOJI_CLASSES = {
     "moons": (0x1F311, 0x1F31E),
     "plants": (0x1F337, 0x1F344),
@@ -40,7 +40,7 @@ def clothes():
     return functional.pad(torch.tensor(images), [2] * 4)[:, None].expand(-1, 3, -1, -1), torch.tensor(labels).long()
 
 
-def emoji(count=20_000):
+def emoji(each_its_own=False):
     font = ImageFont.truetype(emoji_font.FONT, 109)
 
     def glyph(code):
@@ -48,19 +48,25 @@ def emoji(count=20_000):
         ImageDraw.Draw(canvas).text((0, 4), chr(code), font=font, embedded_color=True)
         return canvas.reduce(2)
 
-    return _scattered([[*map(glyph, range(first, last + 1))] for first, last in EMOJI_CLASSES.values()], count)
+    return _scattered([[*map(glyph, range(first, last + 1))] for first, last in EMOJI_CLASSES.values()], each_its_own)
 
 
-def stamps(count=20_000):
+def stamps(each_its_own=False):
     files = [sorted((STAMPS / name).rglob("*.png"))[:20] for name in STAMP_CLASSES]
     figures = [[ImageOps.pad(Image.open(file).convert("RGBA"), (68, 68)) for file in alike] for alike in files]
-    return _scattered(figures, count)
+    return _scattered(figures, each_its_own)
 
 
-def _scattered(glyphs, count):
-    """Each class's figures, turned, moved and scaled at random on coloured gradients, and their classes."""
+def _scattered(glyphs, each_its_own, count=20_000):
+    """Each class's figures, turned, moved and scaled at random on coloured gradients, and their classes.
+
+    With `each_its_own`, `FIGURES` of them in a random order are a class apiece.
+    """
     random = np.random.default_rng(0)
-    images, labels = [], random.integers(CLASSES, size=count)
+    if each_its_own:
+        figures = [figure for alike in glyphs for figure in alike]
+        glyphs = [[figures[index]] for index in random.permutation(len(figures))[:FIGURES]]
+    images, labels = [], random.integers(len(glyphs), size=count)
     for label in labels:
         ends, side = random.integers(256, size=(2, 1, 3), dtype=np.uint8), int(random.integers(23, SIDE + 1))
         image = Image.fromarray(ends).resize((SIDE, SIDE), Image.Resampling.BILINEAR)

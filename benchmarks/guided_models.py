@@ -9,32 +9,34 @@ models are only ever reported on.
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import diffusers
 import torch
 from common import CACHE, DEVICE
 from diffusers import FluxPipeline
 from diffusers.utils import make_image_grid
-from guided_data import CLASSES, SIDE, PatchAutoencoder, clothes, emoji, photos, stamps
+from guided_data import CLASSES, FIGURES, SIDE, PatchAutoencoder, clothes, emoji, photos, stamps
 from torch.nn import functional
 from tqdm.auto import trange
 
 from diffusers_schedules.muon import MuonAdamW
 
+# The pictures, the latent's channels and the number of prompts.
 DATA = {
-    "fashion": (clothes, 4),
-    "emoji": (emoji, 8),
-    "photos": (photos, 4),
-    "photos8": (photos, 8),
-    "stamps": (stamps, 8),
+    "fashion": (clothes, 4, CLASSES),
+    "emoji": (emoji, 8, CLASSES),
+    "emoji100": (partial(emoji, each_its_own=True), 8, FIGURES),
+    "photos": (photos, 4, CLASSES),
+    "photos8": (photos, 8, CLASSES),
+    "stamps": (stamps, 8, CLASSES),
+    "stamps100": (partial(stamps, each_its_own=True), 8, FIGURES),
 }
 NAMES = ("sd-fashion", "flux-fashion", "sd-emoji", "flux-emoji")
 TOKENS, TEXT_WIDTH, BLANK_SHARE = 2, 32, 0.15
 BATCH_SIZE, LEARNING_RATE = 32, 0.005
 # Every fifth batch is stretched to this width, so that the models know a second aspect ratio.
 WIDE = SIDE * 3 // 2
-# One prompt for each class, then the blank one.
-PROMPTS = torch.randn(CLASSES + 1, TOKENS, TEXT_WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 class StableDiffusion:
@@ -124,7 +126,12 @@ class Flux:
 FAMILIES = {"sd": StableDiffusion(), "flux": Flux()}
 
 
-def train(family, network, vae, images, labels):
+def prompts_for(classes):
+    """One for each class, then the blank one."""
+    return torch.randn(classes + 1, TOKENS, TEXT_WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def train(family, prompts, network, vae, images, labels):
     vae.fit(images[:5000] / 127.5 - 1)
     hidden, others = [], []
     for name, weight in network.to(DEVICE, memory_format=torch.channels_last).named_parameters():
@@ -140,9 +147,9 @@ def train(family, network, vae, images, labels):
         with torch.no_grad():
             batch = functional.interpolate(images[chosen] / 127.5 - 1, size, mode="bicubic")
             latents = vae.encode(batch).latent_dist.mode()
-        prompts = PROMPTS[labels[chosen].masked_fill(torch.rand(BATCH_SIZE) < BLANK_SHARE, CLASSES)]
+        told = prompts[labels[chosen].masked_fill(torch.rand(BATCH_SIZE) < BLANK_SHARE, -1)]
         times = (torch.arange(BATCH_SIZE) + torch.rand(())) / BATCH_SIZE
-        family.loss(network, latents.to(DEVICE), prompts.to(DEVICE), times.to(DEVICE)).backward()
+        family.loss(network, latents.to(DEVICE), told.to(DEVICE), times.to(DEVICE)).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -154,12 +161,12 @@ class GuidedModel:
     name: str
     family: StableDiffusion | Flux
     pipe: diffusers.DiffusionPipeline
+    prompts: torch.Tensor
 
-    def arguments(self, count, guidance=None, width=SIDE):
-        """What to call the pipeline with for `count` prompts, which go round the classes."""
-        prompts = PROMPTS.to(DEVICE)
-        wanted = self.family.conditions(prompts[torch.arange(count) % CLASSES])
-        blank = self.family.conditions(prompts[[CLASSES] * count])
+    def arguments(self, count, guidance=None, width=SIDE, first=0):
+        """What to call the pipeline with for `count` prompts, which go round the classes from the `first`."""
+        wanted = self.family.conditions(self.prompts[torch.arange(first, first + count) % (len(self.prompts) - 1)])
+        blank = self.family.conditions(self.prompts[[-1] * count])
         scale = {self.family.guidance_name: self.family.guidance if guidance is None else guidance}
         return wanted | {f"negative_{k}": v for k, v in blank.items()} | scale | {"height": SIDE, "width": width}
 
@@ -180,18 +187,19 @@ class GuidedModel:
 
 def load(name):
     kind, data = name.split("-")
-    family, (pictures, channels), path = FAMILIES[kind], DATA[data], CACHE / f"guided-{name}.pt"
+    family, (pictures, channels, classes), path = FAMILIES[kind], DATA[data], CACHE / f"guided-{name}.pt"
+    prompts = prompts_for(classes)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         parts = torch.nn.ModuleList([family.network(channels), PatchAutoencoder(channels)])
         if not path.exists():
-            train(family, *parts, *pictures())
+            train(family, prompts, *parts, *pictures())
             CACHE.mkdir(exist_ok=True)
             torch.save(parts.state_dict(), path)
     parts.load_state_dict(torch.load(path, map_location="cpu"))
     pipe = family.pipeline(*parts.eval().requires_grad_(False)).to(DEVICE)
     pipe.set_progress_bar_config(disable=True)
-    return GuidedModel(name, family, pipe)
+    return GuidedModel(name, family, pipe, prompts.to(DEVICE))
 
 
 def sheet(model):

@@ -97,11 +97,12 @@ def dit():
 class PromptedFlux(FluxPipeline):
     """The guided models have no text encoder: a prompt is a fixed embedding."""
 
+    known = guided_models.prompts_for(CLASSES)
+
     def encode_prompt(self, prompt, prompt_embeds=None, device=None, **options):
         if prompt_embeds is None:
-            known = guided_models.PROMPTS
-            new = torch.randn(len(NEW_PROMPTS), *known.shape[1:], generator=torch.Generator().manual_seed(1))
-            table = dict(zip([*map(str, range(CLASSES)), "", *NEW_PROMPTS], [*known, *new]))
+            new = torch.randn(len(NEW_PROMPTS), *self.known.shape[1:], generator=torch.Generator().manual_seed(1))
+            table = dict(zip([*map(str, range(CLASSES)), "", *NEW_PROMPTS], [*self.known, *new]))
             prompt_embeds = torch.stack([table[text] for text in prompt]).to(device)
         return prompt_embeds, prompt_embeds[:, 0], torch.zeros(guided_models.TOKENS, 3, device=device)
 

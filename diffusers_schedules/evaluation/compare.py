@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.evaluation.comparison import Comparison, Failure, Kind, Result
 from diffusers_schedules.interop.conditions import Conditions, default_batch_size, wearing
+from diffusers_schedules.interop.prompts import NEVER_FITTED
 from diffusers_schedules.interop.rivals import stock_rivals
 from diffusers_schedules.interop.scheduler import LogSNRScheduler
 from diffusers_schedules.interop.stock import CONSISTENCY
@@ -105,6 +106,7 @@ def compare(
         reference_steps: The steps of the converged run. By default 64, or four times the largest count.
         progress: Show a bar, and print the table at the end.
         **call_arguments: What you call the pipeline with: `prompt` or `class_labels`, `guidance_scale` and so on.
+            Without `prompt`, a text-to-image or text-to-video pipeline gets some that `tune` never fits to.
 
     Returns:
         A `Comparison`: `print` it, read its `results`, or save its `picture()`. A stock scheduler that raised an
@@ -113,7 +115,10 @@ def compare(
     counts = sorted(set(num_inference_steps if isinstance(num_inference_steps, Sequence) else [num_inference_steps]))
     for count in counts or [0]:
         check_count("num_inference_steps", count)
-    conditions = Conditions(pipe, call_arguments, "compare", also_refused=("output_type", "return_dict"))
+    if num_images is not None:
+        check_count("num_images", num_images)
+    prompts = NEVER_FITTED[: num_images or DEFAULT_IMAGES]
+    conditions = Conditions(pipe, call_arguments, "compare", prompts, also_refused=("output_type", "return_dict"))
     sampler = _Sampler(
         pipe,
         conditions,
@@ -122,7 +127,6 @@ def compare(
         seed,
     )
     reference_steps = max(REFERENCE_STEPS, 4 * counts[-1]) if reference_steps is None else reference_steps
-    check_count("num_images", sampler.count)
     check_count("batch_size", sampler.batch_size)
     check_count("reference_steps", reference_steps, least=counts[-1] + 1)
     strength = _strength(conditions)

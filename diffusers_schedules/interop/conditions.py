@@ -18,16 +18,31 @@ SET_HERE = (
 
 
 class Conditions:
-    """The `arguments` that a user gave to `owner`. The one called `name` lists `count` conditions, if there are any."""
+    """The `arguments` that a user gave to `owner`. The one called `name` lists `count` conditions, if there are any.
+
+    A pipeline that draws from text, and is given no conditions, gets `prompts`.
+    """
 
     def __init__(
-        self, pipe: DiffusionPipeline, arguments: Mapping[str, object], owner: str, also_refused: Collection[str] = ()
+        self,
+        pipe: DiffusionPipeline,
+        arguments: Mapping[str, object],
+        owner: str,
+        prompts: Sequence[str],
+        also_refused: Collection[str] = (),
     ) -> None:
         self.takes, refused = inspect.signature(pipe.__call__).parameters, (*SET_HERE, *also_refused)
         for name in arguments:
             if name in refused or name not in self.takes:
                 reason = "sets it itself" if name in refused else f"cannot pass it to {type(pipe).__name__}"
                 raise ValueError(f"Leave `{name}` out: `{owner}` {reason}.")
+        reads_text = any(name.startswith("text_encoder") and part is not None for name, part in vars(pipe).items())
+        if (
+            reads_text
+            and {"prompt", "height"} <= self.takes.keys()
+            and all(arguments.get(n) is None for n in CONDITIONS)
+        ):
+            arguments = {**arguments, "prompt": prompts}
         self.arguments = dict(arguments)
         self.name = next((name for name in CONDITIONS if arguments.get(name) is not None), None)
         given = arguments[self.name] if self.name else []

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.interop.conditions import Conditions, default_batch_size
 from diffusers_schedules.interop.driver import Driver, Planner, Record, process_count
+from diffusers_schedules.interop.prompts import PROMPTS
 from diffusers_schedules.interop.references import References
 from diffusers_schedules.interop.request import Request
 from diffusers_schedules.interop.tuned import TunedScheduler, fitted_plan, sigmas_of
@@ -92,6 +93,7 @@ def tune(
         batch_size: Images for each pipeline call. By default 16, or 2 for a pipeline with an autoencoder.
         **call_arguments: What you will call the pipeline with: a list as `prompt` or `class_labels`, `guidance_scale`,
             `height`, `width` and so on. A list as `guidance_scale` or `true_cfg_scale` gives one fit for that range.
+            Without `prompt`, a text-to-image or text-to-video pipeline gets 192 varied ones.
 
     Returns:
         A scheduler whose `report` holds the error before and after, on held-out noise. A step count at which tuning
@@ -106,7 +108,7 @@ def tune(
     batch_size = default_batch_size(pipe) if batch_size is None else batch_size
     check_count("batch_size", batch_size)
     untuned = TunedScheduler.from_config(pipe.scheduler.config, tuned=None, solver=None, grid=None)
-    driver = Driver(pipe, untuned, Conditions(pipe, call_arguments, "tune"), batch_size, seed)
+    driver = Driver(pipe, untuned, Conditions(pipe, call_arguments, "tune", PROMPTS), batch_size, seed)
     # Only a run shows the sample's size.
     with driver.without_caches():
         first = driver.run(0, 1, untuned.plan)

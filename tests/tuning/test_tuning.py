@@ -16,6 +16,7 @@ from runs import python
 from torch.testing import assert_close
 
 import diffusers_schedules as ds
+from diffusers_schedules.interop import prompts
 from diffusers_schedules.tuning import fit, learner
 from diffusers_schedules.tuning.costs import Costs
 
@@ -248,6 +249,21 @@ def test_prompts_are_encoded_once_and_the_pipeline_can_be_saved(tmp_path):
     again = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "tuned")
     assert again.scheduler.report == pipe.scheduler.report
     assert_close(*(tiny.final_state(p, {"prompt": "q"}, 3) for p in (pipe, again)))
+
+
+def test_without_prompts_each_noise_gets_its_own_and_compare_gets_other_subjects(tmp_path):
+    pipe, told = tiny.text_to_image(tmp_path / "base"), []
+    encode = pipe.encode_prompt
+    pipe.encode_prompt = lambda prompt, *rest, **options: told.append(prompt) or encode(prompt, *rest, **options)
+    ds.tune(pipe, 3, **SMALL | {"budget": 300, "batch_size": 2}, negative_prompt="z")
+    *fitted, _ = told
+    told.clear()
+    ds.compare(pipe, 3, stock=False, num_images=2, reference_steps=4, progress=False)
+    subjects = [[prompts.PROMPTS.index(text) % len(prompts.SUBJECTS) for text in batch] for batch in (*fitted, told[0])]
+    assert len({subject for batch in subjects for subject in batch}) == 2 * len(subjects) > 4
+    pipe.text_encoder = None
+    with pytest.raises(ValueError, match="Pass `prompt` or `prompt_embeds`"):
+        ds.tune(pipe, 3)
 
 
 def test_models_are_offloaded_after_every_run():

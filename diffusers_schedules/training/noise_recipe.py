@@ -29,8 +29,8 @@ from diffusers_schedules.training.settings import TrainingSettings
 from diffusers_schedules.training.specs import parse_spec, parse_specs, plugin_spec
 from diffusers_schedules.training.tasks import Task, scale_batches
 
-# About as wide as the cosine schedule. Even draws over a geometric range spend most steps where little is learned.
-VE_SAMPLER = "log-normal:mean=0,std=1.7"
+# Of ln σ, and about the cosine schedule's. Even draws over a geometric range spend most steps where little is learned.
+VE_DEVIATION = 1.7
 # The eye forgives small errors in a picture's finest detail; nothing says so of other data. Cosine seldom draws the
 # cleanest levels, so only a learned schedule can afford to weigh them fully.
 PICTURE_GAMMA, VECTOR_GAMMA, LEARNED_VECTOR_GAMMA = 3, 50, 500
@@ -65,43 +65,48 @@ def measured(
     given, ours = parse_spec(str(settings.scheduler))[1], scheduler_class.__module__.startswith("diffusers_schedules.")
     is_new = parts.pipe is None
     own_clock = is_new and ours and settings.ddpm_beta_schedule is None and not given.keys() & set(BETA_KEYS)
+    if own_clock and settings.base_resolution is None and settings.log_snr_shift is None:
+        settings = replace(settings, log_snr_shift=spectral_shift(seen()[0]))
     settings = _with_loss(settings, parts, task, own_clock)
     if is_new and issubclass(scheduler_class, VEGeometricScheduler):
         sigma_data, sigma_max = data_scales(seen()[0])
-        sampler = None if settings.schedule else VE_SAMPLER
+        sampler = None if settings.schedule else _ve_sampler(_added_noise(settings))
         settings = with_defaults(settings, sigma_data=sigma_data, sigma_max=sigma_max, noise_sampler=sampler)
-    if own_clock:
-        if settings.base_resolution is None and settings.log_snr_shift is None:
-            settings = replace(settings, log_snr_shift=spectral_shift(seen()[0]))
+    if own_clock and settings.baseline is None:
         # Whoever names a prediction type means the network's own output.
-        if settings.baseline is None:
-            suits = Baseline.suits(task.shape) and not settings.prediction_type
-            settings = replace(settings, baseline=suits and colour_share(*seen()) <= MOST_COLOUR_SHARE)
+        suits = Baseline.suits(task.shape) and not settings.prediction_type
+        settings = replace(settings, baseline=suits and colour_share(*seen()) <= MOST_COLOUR_SHARE)
     settings = with_defaults(settings, noise_sampler="low-discrepancy")
     return settings, (resumed or Baseline.fit(seen()[0])) if is_new and settings.baseline else None
 
 
+def _added_noise(settings: TrainingSettings) -> float:
+    """How far the shift lowers the noisy end's log-SNR."""
+    return max(0.0, -(settings.log_snr_shift or 0.0))
+
+
+def _ve_sampler(added: float) -> str:
+    """The sampler follows the whole shift. Like a `Stretched` curve, this takes it back at the clean end."""
+    return f"log-normal:mean={0 - added / 4:g},std={VE_DEVIATION + added / 6:.3g}"
+
+
 def _with_loss(settings: TrainingSettings, parts: Parts, task: Task, own_clock: bool) -> TrainingSettings:
-    callback = _default_callback(settings, parts, task, own_clock)
-    usual = settings.callback is None and callback.startswith("sigmoid") and len(task.shape) >= 3
-    poolable = not (settings.aspect_ratio_buckets or settings.learn_ends)
-    settings = with_defaults(settings, stable_targets=usual and poolable)
-    boost = f",boost={STABLE_BOOST}" if usual and settings.stable_targets else ""
-    return with_defaults(settings, callback=callback + boost)
-
-
-def _default_callback(settings: TrainingSettings, parts: Parts, task: Task, own_clock: bool) -> str:
-    if settings.snr_gamma:
-        return "min-snr"
-    if parts.family and LogSNRScheduler.from_config(parts.pipe.scheduler.config).prediction.process == "flow":
-        # min-SNR would give a flow little weight at the noisy levels that its shift spends the steps on.
-        return "none"
     # The sigmoid weight divides by the density of the draws, which would undo a choice of them.
     even = settings.noise_sampler in (None, "low-discrepancy", "independent", "adaptive")
-    if not (own_clock and even) or settings.schedule or settings.prediction_type:
-        return "min-snr"
-    on_vectors = LEARNED_VECTOR_GAMMA if issubclass(_scheduler_class(settings), LearnedScheduler) else VECTOR_GAMMA
-    return f"sigmoid:gamma={PICTURE_GAMMA if len(task.shape) >= 3 else on_vectors}"
+    chosen = settings.callback or settings.snr_gamma or settings.schedule or settings.prediction_type
+    if chosen or not (own_clock and even):
+        # min-SNR would give a flow little weight at the noisy levels that its shift spends the steps on.
+        flow = parts.family and LogSNRScheduler.from_config(parts.pipe.scheduler.config).prediction.process == "flow"
+        callback = "none" if flow and not settings.snr_gamma else "min-snr"
+        return with_defaults(settings, stable_targets=False, callback=callback)
+    if len(task.shape) < 3:
+        gamma = LEARNED_VECTOR_GAMMA if issubclass(_scheduler_class(settings), LearnedScheduler) else VECTOR_GAMMA
+        return with_defaults(settings, stable_targets=False, callback=f"sigmoid:gamma={gamma}")
+    settings = with_defaults(settings, stable_targets=not (settings.aspect_ratio_buckets or settings.learn_ends))
+    boost = f",boost={STABLE_BOOST}" if settings.stable_targets else ""
+    # The weight follows the whole shift. Its clean end is taken half of the way back, or photographs come out grainy.
+    gamma_text = f"{PICTURE_GAMMA * math.exp(_added_noise(settings) / 2):.3g}"
+    return with_defaults(settings, callback=f"sigmoid:gamma={gamma_text}{boost}")
 
 
 def _samples(settings: TrainingSettings, data: Data, task: Task) -> tuple[Tensor, Tensor]:

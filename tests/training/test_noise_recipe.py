@@ -9,7 +9,9 @@ from runs import COLOURS, assert_same_run
 from torch.nn.functional import interpolate
 
 import diffusers_schedules as ds
+from diffusers_schedules import plugins
 from diffusers_schedules.training.scales import colour_share, spectral_shift
+from diffusers_schedules.training.specs import plugin_spec
 
 
 def noise(*shape):
@@ -55,6 +57,8 @@ def test_a_few_steps_already_give_the_datas_colours(train, scheduler):
     ("settings", "baseline", "callback"),
     [
         ({}, True, "sigmoid:gamma=3,boost=5"),
+        ({"log_snr_shift": -2 * math.log(4)}, True, "sigmoid:gamma=12,boost=5"),
+        ({"log_snr_shift": 2.0}, True, "sigmoid:gamma=3,boost=5"),
         ({"snr_gamma": 2.0}, True, "min-snr"),
         ({"noise_sampler": "logit-normal"}, True, "min-snr"),
         ({"class_conditional": True}, False, "sigmoid:gamma=3,boost=5"),
@@ -68,6 +72,18 @@ def test_what_is_chosen(train, settings, baseline, callback):
     assert (scheduler.prediction.baseline is not None, recipe_of(folder)["callback"]) == (baseline, callback)
     if not baseline:
         assert scheduler.to_diffusers(diffusers.DDIMScheduler).config.trained_betas
+
+
+@pytest.mark.parametrize(("scheduler", "bounds"), [("shifted-cosine", {}), ("ve-geometric", {"sigma_max": 1e3})])
+def test_a_shift_adds_noisy_draws_and_keeps_most_of_the_clean_ones(train, scheduler, bounds):
+    def drawn(shift):
+        folder = train(str(shift), scheduler=scheduler, log_snr_shift=shift, max_train_steps=1, **bounds)
+        sampler = plugins.build("noise sampler", plugin_spec(recipe_of(folder)["noise_sampler"]))
+        schedule = diffusers.DiffusionPipeline.from_pretrained(folder).scheduler.schedule
+        return sampler.distribution(schedule).log_snr([0.95, 0.05])
+
+    noisy, clean = drawn(-4.0) - drawn(0.0)
+    assert noisy < -3 and abs(clean) < 0.7
 
 
 def test_stable_targets_are_on_only_where_they_are_sound(train):

@@ -118,7 +118,7 @@ def tune(
     if progress:
         tqdm.write(
             f"Tuning will take up to {costs.calls:,} model calls, as many as {costs.calls // 25:,} images of 25 steps, "
-            "and up to a few minutes of fitting for each step count."
+            "and for each step count a few minutes of fitting, or more with a large `budget`."
         )
     with tqdm(total=costs.calls // process_count(), desc="Tuning", unit="call", disable=not progress) as bar:
         driver.on_calls = bar.update

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from diffusers_schedules.tuning.errors import mean_square
-from diffusers_schedules.tuning.learner import Learner
+from diffusers_schedules.tuning.learner import BATCH_PIXELS, Learner
 from diffusers_schedules.tuning.reference import Reference
+from diffusers_schedules.tuning.refiner import NARROW, WIDE
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS, Spectrum
 from diffusers_schedules.tuning.stored import PURE_NOISE
@@ -18,7 +19,9 @@ from diffusers_schedules.tuning.surrogate import TINY, Surrogate
 # Real runs of the sampler. Each corrects the surrogate where the last descent has taken the sampler.
 ROUNDS = 2
 # A round is longer only if it has more than two tiles for each of the usual updates.
-USUAL_UPDATES, MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 1000, 80, 40
+USUAL_UPDATES, MAX_UPDATES, TRIAL_UPDATES, TAIL_UPDATES = 600, 2000, 80, 40
+# With so many tiles, wide refiners and larger batches pay. With fewer they only memorise more.
+PLENTY = 2000
 # Refiners grow with the steps and channels, and so does the config.
 MAX_REFINED_CALLS, MAX_REFINED_CHANNELS = 12, 64
 # In log-SNR: the least gap between calls, and how much later each trial puts the first call and the last.
@@ -51,6 +54,22 @@ class Entries(NamedTuple):
     solve: Callable[[float, int], Reference]
 
 
+class Effort(NamedTuple):
+    """The refiners' width, the rounds, the most updates in each, and the pixels in an update."""
+
+    width: int
+    rounds: int
+    updates: int
+    pixels: int = BATCH_PIXELS
+
+
+def effort_for(tiles: Tensor) -> Effort:
+    updates = min(MAX_UPDATES, max(USUAL_UPDATES, len(tiles) // 2))
+    if len(tiles) >= PLENTY:
+        return Effort(WIDE, ROUNDS, updates, 3 * BATCH_PIXELS // 2)
+    return Effort(NARROW, ROUNDS, updates)
+
+
 def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:
     """Levels that start alike and end `delay` later, or the nearest that rise and end by `cleanest`."""
     log_snr = log_snr + torch.linspace(0, delay, len(log_snr))
@@ -58,20 +77,18 @@ def _placed(log_snr: Tensor, delay: float, cleanest: float) -> Tensor:
     return (log_snr - room).cummax(0).values.clamp(max=max(cleanest - room[-1].item(), log_snr[0].item())) + room
 
 
-def _fitted(
-    data: Trajectories, spectrum: Spectrum, log_snr: Tensor, refine: bool, rounds: int, updates: int
-) -> tuple[Fit, Surrogate]:
+def _fitted(data: Trajectories, spectrum: Spectrum, log_snr: Tensor, effort: Effort) -> tuple[Fit, Surrogate]:
     surrogate = Surrogate.blind(data.reference, spectrum, log_snr)
     if log_snr[0] > data.reference.log_snr[0].clamp(min=PURE_NOISE) + SMALLEST_GAP:
         # The first call gets the raw noise but is told of less, so its answer is not on the reference.
         one_call = Fit(log_snr[:1], torch.zeros(1, FIXED_TERMS + 1, BANDS).float())
         surrogate = replace(surrogate, opening=data.run(one_call)[0])
-    fit = Learner(surrogate, refine=False).fit()
-    for done in range(rounds):
+    fit = Learner(surrogate, width=0).fit()
+    for done in range(effort.rounds):
         surrogate = surrogate.after_run(fit, data.run(fit))
         if not done:
-            learner = Learner(surrogate, refine)
-        learner.descend(surrogate, updates, pace=1 - 0.6 * done / rounds)
+            learner = Learner(surrogate, effort.width)
+        learner.descend(surrogate, effort.updates, 1 - 0.6 * done / effort.rounds, effort.pixels)
         fit = learner.fit()
     return fit, surrogate
 
@@ -114,17 +131,18 @@ def fit_sampler(
     chosen = [0.0, 0.0]
     if trial:
         delays = [(first, last) for first, last in DELAYS if bounds.may_move or not first]
-        tried = (_fitted(trial[0], spectrum, grid(*delay), refine, 1, TRIAL_UPDATES)[0] for delay in delays)
+        quick = Effort(refine * NARROW, 1, TRIAL_UPDATES)
+        tried = (_fitted(trial[0], spectrum, grid(*delay), quick)[0] for delay in delays)
         errors = torch.stack([_log_error(trial[1], spectrum, fit) for fit in tried])
         chosen = ((-errors / TRIAL_NOISE).softmax(0) @ errors.new_tensor(delays)).tolist()
-    updates = min(MAX_UPDATES, max(USUAL_UPDATES, len(reference.results) // 2))
-    fit, surrogate = _fitted(data, spectrum, grid(*chosen), refine, ROUNDS, updates)
+    effort = effort_for(reference.results)
+    fit, surrogate = _fitted(data, spectrum, grid(*chosen), effort._replace(width=refine * effort.width))
     fits = [fit]
     for left, level in zip(range(calls - 1, 0, -1), entries.levels):
         entered = entries.solve(level, entered_steps(left))
         levels = _placed(entered.spreader(spectrum)(level, left), ENTERED_DELAY, bounds.cleanest)
         joining = surrogate.part_way(entered, levels)
-        learner = Learner(joining, refine)
+        learner = Learner(joining, refine * NARROW)
         learner.descend(joining, TAIL_UPDATES, pace=1)
         fits.append(learner.fit())
     return fits

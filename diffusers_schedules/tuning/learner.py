@@ -5,7 +5,7 @@ from torch import Tensor
 
 from diffusers_schedules.muon import MuonAdamW
 from diffusers_schedules.tuning.errors import mean_square, visible_error, whole_error
-from diffusers_schedules.tuning.refiner import VIEWS, Refiners, initial_layers
+from diffusers_schedules.tuning.refiner import NARROW, VIEWS, Refiners, initial_layers
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS, RINGS, Spectrum
 from diffusers_schedules.tuning.surrogate import TINY, Surrogate
@@ -20,6 +20,8 @@ BATCH_PIXELS, SMALLEST_BATCH = 4096, 4
 # Each round sees every tile about this often.
 EPOCHS = 20
 GAIN_RATE, REFINER_RATE, MUON_RATE, WEIGHT_DECAY = 0.02, 0.01, 0.0075, 0.1
+# Each refiner sees the last one's answer, so hasty output layers multiply into a runaway. Wide ones do not recover.
+WIDE_OUTPUT_RATE = 0.00125
 MAX_GRADIENT = 1.0
 # The weight of each call's distance from the reference. On the result alone, a fit learns the surrogate's mistakes.
 PATH_WEIGHT = 0.6
@@ -54,11 +56,11 @@ def _least_squares(spectrum: Spectrum, spectra: Tensor, missing: Tensor) -> tupl
 
 
 class Learner:
-    """A sampler that starts as the least-squares one."""
+    """A sampler that starts as the least-squares one. With a `width` of 0 it has no refiners."""
 
-    def __init__(self, surrogate: Surrogate, refine: bool) -> None:
+    def __init__(self, surrogate: Surrogate, width: int) -> None:
         calls, results = len(surrogate.log_snr), surrogate.reference.results
-        self.generator, self.log_snr = torch.Generator().manual_seed(0), surrogate.log_snr
+        self.generator, self.log_snr, self.width = torch.Generator().manual_seed(0), surrogate.log_snr, width
         self.gains, self.directions = results.new_zeros(calls, FIXED_TERMS + calls, BANDS), []
         rows = self._drawn(results, LEAST_SQUARES_NUMBERS // results[0].numel() + 1)
         targets, scales = [*surrogate.path[1:, rows], results[rows]], list[Tensor]()
@@ -78,7 +80,7 @@ class Learner:
         self.moves = [directions.new_zeros(directions.shape[2]) for directions in self.directions]
         self.scales = torch.stack(scales).clamp(*SCALE_RANGE).half().float()
         # For each step, the kernel and the bias of each layer in turn.
-        self.layers = [initial_layers(len(sizes) // VIEWS, self.generator) for _ in range(calls * refine)]
+        self.layers = [initial_layers(len(sizes) // VIEWS, width, self.generator) for _ in range(calls) if width]
 
     def _drawn(self, tiles: Tensor, count: int) -> Tensor:
         return torch.randperm(len(tiles), generator=self.generator)[:count]
@@ -89,22 +91,25 @@ class Learner:
         if not self.layers:
             return Fit(self.log_snr, gains)
         weights = torch.cat([part.flatten() for parts in self.layers for part in parts]).view(len(self.layers), -1)
-        return Fit(self.log_snr, gains, Refiners(weights, self.scales))
+        return Fit(self.log_snr, gains, Refiners(weights, self.scales, self.width))
 
     def _optimizer(self) -> MuonAdamW:
         hidden = [kernel for parts in self.layers for kernel in parts[:-2:2]]
-        others = [part for parts in self.layers for part in (*parts[1:-2:2], *parts[-2:])]
+        others = [part for parts in self.layers for part in parts[1:-2:2]]
+        outputs = [part for parts in self.layers for part in parts[-2:]]
+        output_rate = WIDE_OUTPUT_RATE if self.width > NARROW else REFINER_RATE
         groups = [
             {"params": self.moves, "lr": GAIN_RATE, "weight_decay": 0},
             {"params": others, "lr": REFINER_RATE, "weight_decay": WEIGHT_DECAY},
+            {"params": outputs, "lr": output_rate, "weight_decay": WEIGHT_DECAY},
             {"params": hidden, "lr": MUON_RATE, "weight_decay": 2 * WEIGHT_DECAY, "muon": True},
         ]
         return MuonAdamW(groups, betas=(0.9, 0.99), foreach=True)
 
     @torch.enable_grad()
-    def descend(self, surrogate: Surrogate, most_updates: int, pace: float) -> None:
+    def descend(self, surrogate: Surrogate, most_updates: int, pace: float, pixels: int = BATCH_PIXELS) -> None:
         results, optimizer = surrogate.reference.results, self._optimizer()
-        batch = max(SMALLEST_BATCH, BATCH_PIXELS // results[0, 0].numel())
+        batch = max(SMALLEST_BATCH, pixels // results[0, 0].numel())
         updates = min(most_updates, EPOCHS * -(-len(results) // batch))
         rates = [group["lr"] for group in optimizer.param_groups]
         trained = [values.requires_grad_() for group in optimizer.param_groups for values in group["params"]]

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.tuning import stored
-from diffusers_schedules.tuning.refiner import VIEWS, WIDTH, Refiners, layer_shapes, part_sizes
+from diffusers_schedules.tuning.refiner import NARROW, VIEWS, Refiners, layer_shapes, part_sizes
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit
 from diffusers_schedules.tuning.spectrum import BANDS
 
@@ -17,12 +17,12 @@ OLD_VIEWS = 5
 
 def _refiners(texts: list[str], calls: int, channels: int) -> Refiners:
     """Only the first and last steps had one. They lacked the later inputs and the gains, which get zero weights."""
-    shapes = layer_shapes(channels)
-    old = [(WIDTH, OLD_VIEWS * channels, 1, 1), *shapes[1:-1], (channels, WIDTH, 1, 1)]
+    shapes = layer_shapes(channels, NARROW)
+    old = [(NARROW, OLD_VIEWS * channels, 1, 1), *shapes[1:-1], (channels, NARROW, 1, 1)]
     decoded = [stored.decode(text, "<f2").split([*part_sizes(old), OLD_VIEWS * channels, 1]) for text in texts]
     weights, scales = torch.zeros(calls, sum(part_sizes(shapes))), torch.ones(calls, VIEWS * channels + 1)
     for step, (*parts, inputs, output) in zip(sorted({0, calls - 1}), decoded, strict=True):
-        parts[0] = pad(parts[0].view(WIDTH, -1), (0, shapes[0][1] - old[0][1])).flatten()
+        parts[0] = pad(parts[0].view(NARROW, -1), (0, shapes[0][1] - old[0][1])).flatten()
         weights[step] = torch.cat([pad(part, (0, size - len(part))) for part, size in zip(parts, part_sizes(shapes))])
         scales[step, : len(inputs)], scales[step, -1:] = inputs, output
     return Refiners(weights, scales)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-WIDTH = 16
+from diffusers_schedules.schedules.base import to_device
+
+NARROW, WIDE, WIDEST = 16, 32, 256
 DILATIONS = (1, 2, 4)
 # Each layer also sees the mean over about this many pixels a side, so tiles of that size can train it.
 CONTEXT = 32
@@ -66,19 +68,19 @@ def _agreements(views: list[Tensor]) -> Tensor:
     return torch.cat([described(blurred(products)), _enlarged(described(_pooled(products)), products.shape[2:])], dim=1)
 
 
-def layer_shapes(channels: int) -> list[tuple[int, ...]]:
+def layer_shapes(channels: int, width: int) -> list[tuple[int, ...]]:
     """Each convolution's kernel. Its bias follows it in the weights."""
-    gated = [(2 * WIDTH, WIDTH, side, side) for _ in DILATIONS for side in (3, 1)]
-    return [(WIDTH, VIEWS * channels + AGREEMENTS, 1, 1), *gated, (channels + len(COMPARED), WIDTH, 1, 1)]
+    gated = [(2 * width, width, side, side) for _ in DILATIONS for side in (3, 1)]
+    return [(width, VIEWS * channels + AGREEMENTS, 1, 1), *gated, (channels + len(COMPARED), width, 1, 1)]
 
 
 def part_sizes(shapes: list[tuple[int, ...]]) -> list[int]:
     return [size for shape in shapes for size in (math.prod(shape), shape[0])]
 
 
-def initial_layers(channels: int, generator: torch.Generator) -> list[Tensor]:
+def initial_layers(channels: int, width: int, generator: torch.Generator) -> list[Tensor]:
     """Every kernel starts as its centre and the output at zero; from random kernels the network memorises sooner."""
-    parts, shapes = [], layer_shapes(channels)
+    parts, shapes = [], layer_shapes(channels, width)
     for gain, (outputs, inputs, side, _) in zip((*[1.7] * (len(shapes) - 1), 0), shapes):
         drawn = gain * (2 * torch.rand(outputs, inputs + 1, generator=generator) - 1) / inputs**0.5
         parts += [functional.pad(drawn[:, 1:, None, None], [side // 2] * 4), drawn[:, 0]]
@@ -90,10 +92,14 @@ class Refiners(NamedTuple):
 
     weights: Tensor
     scales: Tensor
+    width: int = NARROW
+
+    def to(self, device: torch.device) -> "Refiners":
+        return Refiners(to_device(self.weights, device), to_device(self.scales, device), self.width)
 
     def __call__(self, index: int, views: Views) -> Tensor:
         channels, size = views.denoised.shape[1], views.denoised.shape[2:]
-        shapes, scales = layer_shapes(channels), self.scales[index]
+        shapes, scales = layer_shapes(channels, self.width), self.scales[index]
         parts = self.weights[index].split(part_sizes(shapes))
         first, *middle, last = zip((kernel.view(shape) for kernel, shape in zip(parts[::2], shapes)), parts[1::2])
         scaled = [view / scale for view, scale in zip(views, scales[:-1].view(VIEWS, channels, 1, 1))]

@@ -53,8 +53,7 @@ class Fit:
     def to(self, device: torch.device) -> "Fit":
         if self.gains.device == device:
             return self
-        refiners = self.refiners and Refiners(*(to_device(values, device) for values in self.refiners))
-        return replace(self, gains=to_device(self.gains, device), refiners=refiners)
+        return replace(self, gains=to_device(self.gains, device), refiners=self.refiners and self.refiners.to(device))
 
     def correction(self, index: int, spectrum: Spectrum, memory: Memory, noise: Tensor) -> tuple[Memory, Tensor]:
         """What to add to the first-order step. `memory` holds this call; `noise` is the sample less its signal."""

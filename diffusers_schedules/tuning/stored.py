@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffusers_schedules.checks import check_count
 from diffusers_schedules.tuning.layout import Layout
-from diffusers_schedules.tuning.refiner import VIEWS, Refiners, layer_shapes, part_sizes
+from diffusers_schedules.tuning.refiner import VIEWS, WIDEST, Refiners, layer_shapes, part_sizes
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit, Scope
 from diffusers_schedules.tuning.spectrum import BANDS, MEAN_CHANNELS, MEAN_FREQUENCIES
 
@@ -27,6 +27,7 @@ class StoredFit(TypedDict):
     log_snr: list[float]
     gains: str
     refiners: str
+    width: int
 
 
 class StoredSampler(TypedDict):
@@ -83,6 +84,7 @@ def write_fit(fit: Fit) -> StoredFit:
         "log_snr": fit.log_snr.clamp(min=PURE_NOISE).tolist(),
         "gains": encode(fit.gains[known_terms(len(fit.gains))]),
         "refiners": encode(torch.cat([refiners.weights, refiners.scales], dim=1), "<f2") if refiners else "",
+        "width": refiners.width if refiners else 0,
     }
 
 
@@ -130,11 +132,12 @@ def _read_fit(entry: StoredFit, calls: int, channels: int) -> Fit:
     gains[known] = decode(entry["gains"]).view(int(known.sum()), BANDS)
     if not entry["refiners"]:
         return Fit(log_snr, gains)
-    sizes = [sum(part_sizes(layer_shapes(channels))), VIEWS * channels + 1]
+    check_count("a refiner's width", entry["width"], most=WIDEST)
+    sizes = [sum(part_sizes(layer_shapes(channels, entry["width"]))), VIEWS * channels + 1]
     weights, scales = decode(entry["refiners"], "<f2").view(calls, -1).split(sizes, dim=1)
     if not (scales > 0).all():
         raise ValueError("a refiner has a scale that is not positive")
-    return Fit(log_snr, gains, Refiners(weights, scales))
+    return Fit(log_snr, gains, Refiners(weights, scales, entry["width"]))
 
 
 @refusing_damage()

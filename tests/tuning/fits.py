@@ -7,7 +7,7 @@ from oracles import Mixture
 import diffusers_schedules as ds
 from diffusers_schedules.tuning import stored
 from diffusers_schedules.tuning.layout import Layout
-from diffusers_schedules.tuning.refiner import VIEWS, Refiners, layer_shapes, part_sizes
+from diffusers_schedules.tuning.refiner import NARROW, VIEWS, Refiners, layer_shapes, part_sizes
 from diffusers_schedules.tuning.sampler import FIXED_TERMS, Fit, Scope
 from diffusers_schedules.tuning.spectrum import BANDS
 
@@ -29,7 +29,7 @@ def states(pipe, arguments, *runs):
 def random_tuned(shape, calls, latent_size=None, **options):
     """A scheduler in which every gain and weight has an effect."""
     channels = Layout.of(shape, latent_size).size[0]
-    weights = 0.05 * torch.randn(calls, sum(part_sizes(layer_shapes(channels))))
+    weights = 0.05 * torch.randn(calls, sum(part_sizes(layer_shapes(channels, NARROW))))
     refiners = Refiners(weights, 0.5 + torch.rand(calls, VIEWS * channels + 1))
     fit = Fit(torch.linspace(-9, 3, calls).double(), 0.02 * torch.randn(calls, FIXED_TERMS + calls, BANDS), refiners)
     tuning = stored.Tuning(

@@ -164,6 +164,16 @@ def test_trials_in_real_runs_reject_bad_levels_within_the_stated_cost(monkeypatc
     assert (after - before)[0] == pytest.approx(0.5, abs=0.05) and 0.3 < (after - before)[-1] < 1
 
 
+def test_plenty_of_tiles_get_wide_refiners_that_are_stored_whole(monkeypatch, tmp_path):
+    pipe, arguments, untuned = prepared("ddpm")
+    monkeypatch.setattr(fit, "PLENTY", 1)
+    ds.tune(pipe, 2, **SMALL).save_pretrained(tmp_path)
+    wide = ds.TunedScheduler.from_pretrained(tmp_path)
+    truth, plain, fitted = states(pipe, arguments, (untuned, 24), (untuned, 2), (wide, 2))
+    assert wide.config.tuned["samplers"]["2"]["fits"][0]["width"] == 32
+    assert rms(fitted - truth) < 0.6 * rms(plain - truth)
+
+
 def test_a_fit_that_does_not_help_is_dropped(monkeypatch):
     pipe, arguments, untuned = prepared("ddpm")
     solve = learner._least_squares

@@ -2,7 +2,8 @@
 
 python benchmarks/guided.py untuned [NAME ...]    # stock schedulers and the default, at three guidance scales
 python benchmarks/guided.py tuned [NAME ...]      # `tune` with its defaults, at the model's usual guidance
-python benchmarks/guided.py closer [NAME ...]     # that fit and the stock schedulers at 12, on more noises
+python benchmarks/guided.py few [NAME ...]        # only that fit; `varied` has more prompts, `generous` more calls too
+python benchmarks/guided.py closer [NAME ...]     # those fits and the stock schedulers at 12, on more noises
 python benchmarks/guided.py picture [NAME ...]    # after `tuned`
 python benchmarks/guided.py elsewhere [NAME ...]  # that fit at another width, and in img2img
 python benchmarks/guided.py ranged [NAME ...]     # one fit for guidance 3 to 9
@@ -14,6 +15,8 @@ import argparse
 import inspect
 import json
 import math
+from dataclasses import replace
+from functools import partial
 from statistics import geometric_mean
 
 import diffusers
@@ -34,9 +37,9 @@ SETTINGS = {"num_images": 60, "batch_size": 30, "reference_steps": 100, "seed": 
 QUICKER = {"num_images": 30, "reference_steps": 48}
 # On the SD-style models, one noise that ends in another picture can decide a mean over 60.
 CLOSER = {"num_images": 240}
-TUNING_PROMPTS, CACHE_THRESHOLD = 16, 0.2
-# `tune` holds every fourth prompt out, and this class has no other among them.
-UNSEEN_CLASS = 7
+TUNING_PROMPTS, MOST_PROMPTS, CACHE_THRESHOLD = 16, 64, 0.2
+# The prompts and the budget of each.
+FITS = {"few": (TUNING_PROMPTS, None), "varied": (MOST_PROMPTS, None), "generous": (MOST_PROMPTS, 128_000)}
 OURS = ("default", "tuned")
 
 
@@ -59,17 +62,17 @@ def untuned(model, features):
     write_result(RESULTS / f"untuned-{model.name}.json", {"rows": rows})
 
 
-def timed_tuning(model, calls, guidance=None):
+def timed_tuning(model, calls, prompts=TUNING_PROMPTS, budget=None, guidance=None):
     """Tuning's defaults, but for the batch size, which only sets the speed."""
     start = clock()
-    scheduler = ds.tune(model.pipe, calls, batch_size=32, **model.arguments(TUNING_PROMPTS, guidance))
+    scheduler = ds.tune(model.pipe, calls, budget=budget, batch_size=32, **model.arguments(prompts, guidance))
     return scheduler, clock() - start
 
 
 def tuned(model, features):
     """Each processor trains slightly different models, so the stock schedulers run here too."""
     scheduler, seconds = timed_tuning(model, TUNED_CALLS)
-    scheduler.save_pretrained(CACHE / f"tuned-{model.name}")
+    scheduler.save_pretrained(CACHE / f"few-{model.name}")
     arguments = model.arguments(guided_models.CLASSES)
     comparison = ds.compare(model.pipe, TUNED_CALLS, tuned=scheduler, stock=False, **SETTINGS, **arguments)
     comparison.results.extend(ds.compare(model.pipe, RIVAL_CALLS, **SETTINGS, **arguments).results)
@@ -77,18 +80,27 @@ def tuned(model, features):
     torch.save(comparison, CACHE / f"tuned-{model.name}.pt")
 
 
+def fit(name, model, _):
+    scheduler, seconds = timed_tuning(model, 8, *FITS[name])
+    scheduler.save_pretrained(CACHE / f"{name}-{model.name}")
+    print(f"{seconds:.0f} seconds")
+
+
 def closer(model, features):
-    """The fit that `tuned` saved, on more noises, and its error on the one prompt that it was not fitted to."""
-    settings = SETTINGS | CLOSER | model.arguments(guided_models.CLASSES)
-    scheduler = ds.TunedScheduler.from_pretrained(CACHE / f"tuned-{model.name}")
-    ours = ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings)
-    rows = [*rows_of(ours, features), *rows_of(ds.compare(model.pipe, 12, **settings), features)]
-    unseen = torch.arange(len(ours.converged)) % guided_models.CLASSES == UNSEEN_CLASS
-    ratios = {}
-    for name, chosen in (("seen prompts", ~unseen), ("unseen prompt", unseen)):
-        default, fitted = (rmse(ours.best(8, kind).images[chosen], ours.converged[chosen]) for kind in OURS)
-        ratios[name] = fitted / default
-    write_result(RESULTS / f"closer-{model.name}.json", {"tuned over default": ratios, "rows": rows})
+    """Every fit that is saved, on more noises. A model that knows enough prompts gets only ones that none has seen."""
+    classes = len(model.prompts) - 1
+    first = MOST_PROMPTS if classes > MOST_PROMPTS else 0
+    settings = SETTINGS | CLOSER | model.arguments(classes - first, first=first)
+    stock = ds.compare(model.pipe, 12, **settings)
+    rows = [*rows_of(stock, features)]
+    for name in FITS:
+        if (folder := CACHE / f"{name}-{model.name}").exists():
+            scheduler = ds.TunedScheduler.from_pretrained(folder)
+            # The converged images are at hand, so this reference is as short as can be, and unused.
+            runs = ds.compare(model.pipe, 8, tuned=scheduler, stock=False, **settings | {"reference_steps": 9}).results
+            scored = [replace(run, rmse=rmse(run.images, stock.converged)) for run in runs if run.kind in OURS]
+            rows += rows_of(Comparison(stock.converged, scored), features, fit=name)
+    write_result(RESULTS / f"closer-{model.name}.json", {"rows": rows})
 
 
 def picture(model, _):
@@ -105,7 +117,7 @@ def errors_at_8(pipe, scheduler, use, **arguments):
 
 def elsewhere(model, _):
     """The fit that `tuned` saved, at another width and in img2img."""
-    scheduler, count = ds.TunedScheduler.from_pretrained(CACHE / f"tuned-{model.name}"), QUICKER["num_images"]
+    scheduler, count = ds.TunedScheduler.from_pretrained(CACHE / f"few-{model.name}"), QUICKER["num_images"]
     rows = [
         errors_at_8(model.pipe, scheduler, "1.5 times the width", **model.arguments(count, width=guided_models.WIDE))
     ]
@@ -120,7 +132,7 @@ def elsewhere(model, _):
 
 def ranged(model, _):
     """One fit for guidance 3 to 9."""
-    scheduler, _ = timed_tuning(model, 8, [3.0, 5.0, 7.0, 9.0])
+    scheduler, _ = timed_tuning(model, 8, guidance=[3.0, 5.0, 7.0, 9.0])
     rows = [
         errors_at_8(model.pipe, scheduler, f"guidance {scale:g}", **model.arguments(guided_models.CLASSES, scale))
         for scale in (3.0, 6.0, 9.0)
@@ -134,7 +146,7 @@ def cached(model, _):
     arguments = model.arguments(guided_models.CLASSES)
     converged = ds.compare(pipe, 8, stock=False, **SETTINGS | QUICKER, **arguments).converged
     default = ds.LogSNRScheduler.from_config(pipe.scheduler.config)
-    without = ds.TunedScheduler.from_pretrained(CACHE / f"tuned-{model.name}")
+    without = ds.TunedScheduler.from_pretrained(CACHE / f"few-{model.name}")
     pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(CACHE_THRESHOLD))
     within = ds.tune(pipe, 12, budget=6000, batch_size=16, **model.arguments(TUNING_PROMPTS))
     pipe.transformer.single_transformer_blocks[-1].attn.register_forward_hook(lambda *_: blocks.append(1))
@@ -187,8 +199,9 @@ def report():
             stock = (best(fitted, calls, "stock") for calls in RIVAL_CALLS)
             ours = (best(fitted, calls, kind) for kind in OURS for calls in TUNED_CALLS)
             tuned_table.append([name, f"{usual:g}", *map(cell, ours), *map(cell, stock)])
+    for name in (*guided_models.NAMES, guided_models.MANY_PROMPTS):
         if fitted := read("closer", name):
-            ours = (best(fitted, 8, kind) for kind in OURS)
+            ours = (best(fitted, 8, "default"), *(best(fitted, 8, "tuned", fit=kind) for kind in FITS))
             closer_table.append([name, *map(cell, ours), cell(best(fitted, 12, "stock"))])
     print_table(["model", "guidance", *(f"{who}, {calls}" for calls in CALLS for who in ("stock", "default"))], table)
     for measure, values in zip(("RMSE", "DINOv2"), zip(*ratios)):
@@ -198,13 +211,14 @@ def report():
     columns = [f"{kind}, {calls}" for kind in OURS for calls in TUNED_CALLS]
     columns += [f"stock, {calls}" for calls in RIVAL_CALLS]
     print_table(["model", "guidance", *columns], tuned_table)
-    print_table(["model", "default, 8", "tuned, 8", "stock, 12"], closer_table)
+    print_table(["model", "default, 8", *FITS, "stock, 12"], closer_table)
     for stage in ("elsewhere", "ranged", "cached"):
         if rows := [{"model": name} | row for name in guided_models.NAMES for row in read(stage, name)]:
             print_table(list(rows[0]), [row.values() for row in rows])
 
 
 STAGES = {stage.__name__: stage for stage in (untuned, tuned, closer, picture, elsewhere, ranged, cached)}
+STAGES |= {name: partial(fit, name) for name in FITS}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -3,8 +3,8 @@
     python benchmarks/guided_models.py [NAME ...]
 
 trains them, in about five minutes of one core each, and draws their samples into the cache. Constants are chosen on the
-Fashion-MNIST models, `flux-photos`, `sd-photos8` and `sd-stamps`; the last three are trained only if named. The emoji
-models are only ever reported on.
+Fashion-MNIST models, `flux-photos`, `sd-photos8`, `sd-stamps` and `sd-stamps100`; the last four are trained only if
+named, as is `sd-emoji100`. The emoji models are only ever reported on.
 """
 
 import sys
@@ -33,6 +33,7 @@ DATA = {
     "stamps100": (partial(stamps, each_its_own=True), 8, FIGURES),
 }
 NAMES = ("sd-fashion", "flux-fashion", "sd-emoji", "flux-emoji")
+MANY_PROMPTS = "sd-emoji100"
 TOKENS, TEXT_WIDTH, BLANK_SHARE = 2, 32, 0.15
 BATCH_SIZE, LEARNING_RATE = 32, 0.005
 # Every fifth batch is stretched to this width, so that the models know a second aspect ratio.

@@ -36,16 +36,12 @@ class Conditions:
             if name in refused or name not in self.takes:
                 reason = "sets it itself" if name in refused else f"cannot pass it to {type(pipe).__name__}"
                 raise ValueError(f"Leave `{name}` out: `{owner}` {reason}.")
-        reads_text = any(name.startswith("text_encoder") and part is not None for name, part in vars(pipe).items())
-        if (
-            reads_text
-            and {"prompt", "height"} <= self.takes.keys()
-            and all(arguments.get(n) is None for n in CONDITIONS)
-        ):
-            arguments = {**arguments, "prompt": prompts}
         self.arguments = dict(arguments)
         self.name = next((name for name in CONDITIONS if arguments.get(name) is not None), None)
-        given = arguments[self.name] if self.name else []
+        reads_text = any(name.startswith("text_encoder") and part is not None for name, part in vars(pipe).items())
+        if self.name is None and reads_text and {"prompt", "height"} <= self.takes.keys():
+            self.name, self.arguments["prompt"] = "prompt", prompts
+        given = self.arguments[self.name] if self.name else []
         if not isinstance(given, list | tuple | Tensor):
             given = self.arguments[str(self.name)] = [given]
         self.count = len(given)
